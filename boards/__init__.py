@@ -1,0 +1,1 @@
+"""Compile traced models for a board."""

@@ -1,0 +1,1 @@
+"""Build bundles, push them and run them."""

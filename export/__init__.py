@@ -1,0 +1,1 @@
+"""Trace models and emit StableHLO."""
