@@ -1,1 +1,1 @@
-"""Tokens, chat templates and tool calls."""
+"""Text stays on the host: tokenising, chat templates, detokenising and tool calls."""
