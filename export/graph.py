@@ -1,0 +1,125 @@
+"""Graphs: tracing a function, walking the result and rewriting it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from .errors import TraceError
+from .primitives import Input, Parameter, Primitive
+from .shapes import TensorType
+from .tensor import Node, Tensor, apply, apply_many
+
+Attribute = bool | int | float | str
+Traceable = Callable[..., Tensor | Sequence[Tensor]]
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """A traced function."""
+
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        """What the outputs depend on, operands first, without the inputs."""
+        ordered: list[Node] = []
+        seen = {tensor.node for tensor in self.inputs}
+        # A deep model would overflow Python's stack.
+        pending = [(tensor.node, False) for tensor in reversed(self.outputs)]
+        while pending:
+            node, ready = pending.pop()
+            if ready:
+                ordered.append(node)
+            elif node not in seen:
+                if isinstance(node.primitive, Input):
+                    raise TraceError("The function uses a tensor from another trace.")
+                seen.add(node)
+                pending.append((node, True))
+                pending += [(operand.node, False) for operand in reversed(node.operands)]
+        return ordered
+
+    @property
+    def signature(self) -> str:
+        inputs, outputs = (
+            ", ".join(str(tensor.type) for tensor in side) for side in (self.inputs, self.outputs)
+        )
+        return f"({inputs}) -> ({outputs})"
+
+
+def trace(function: Traceable, *inputs: TensorType) -> Graph:
+    """Call `function` on symbolic tensors of the given types and record what it computes."""
+    arguments = tuple(apply(Input(type_)) for type_ in inputs)
+    result = function(*arguments)
+    outputs = tuple(result) if isinstance(result, Sequence) else (result,)
+    if not outputs or not all(isinstance(output, Tensor) for output in outputs):
+        raise TraceError("A traced function must return a Tensor, or a sequence of them.")
+    return Graph(arguments, outputs)
+
+
+@dataclass(frozen=True, eq=False)
+class Composite(Primitive):
+    """A named operation that a target may keep whole. `body` says what it means."""
+
+    name: str
+    attributes: Mapping[str, Attribute]
+    body: Graph
+
+    def infer(self, *operands: TensorType) -> list[TensorType]:
+        return [output.type for output in self.body.outputs]
+
+
+def composite(
+    name: str, definition: Callable[..., Tensor], *operands: Tensor, **attributes: Attribute
+) -> Tensor:
+    """`definition(*operands)`, recorded as one operation with a name such as `vendor.op`."""
+    if "." not in name:
+        raise TraceError(f"A composite's name needs a namespace, as in 'vendor.{name}'.")
+    body = trace(definition, *(operand.type for operand in operands))
+    if any(isinstance(node.primitive, Parameter) for node in body.nodes):
+        raise TraceError(f"Composite {name} uses a weight that is not among its operands.")
+    return apply(Composite(name, attributes, body), *operands)
+
+
+def is_composite(tensor: Tensor, name: str) -> bool:
+    primitive = tensor.node.primitive
+    return isinstance(primitive, Composite) and primitive.name == name
+
+
+def attributes_of(tensor: Tensor) -> Mapping[str, Attribute]:
+    primitive = tensor.node.primitive
+    return primitive.attributes if isinstance(primitive, Composite) else {}
+
+
+Rewritten = Callable[[Tensor], Tensor]
+Rule = Callable[[Node, Rewritten], Sequence[Tensor] | None]
+
+
+def rewrite(graph: Graph, rule: Rule) -> Graph:
+    """`graph` with each node replaced by what `rule` gives for it; None keeps the node.
+
+    The rule sees the original node, and a function that maps earlier tensors into the new graph.
+    """
+    replaced: dict[Node, Sequence[Tensor]] = {tensor.node: [tensor] for tensor in graph.inputs}
+
+    def rewritten(tensor: Tensor) -> Tensor:
+        return replaced[tensor.node][tensor.index]
+
+    for node in graph.nodes:
+        replaced[node] = rule(node, rewritten) or apply_many(
+            node.primitive, *map(rewritten, node.operands)
+        )
+    return Graph(graph.inputs, tuple(map(rewritten, graph.outputs)))
+
+
+def parameters_of(graphs: Iterable[Graph]) -> dict[str, Parameter]:
+    """Every weight of the graphs by name, in the order of first use."""
+    found: dict[str, Parameter] = {}
+    for graph in graphs:
+        for node in graph.nodes:
+            weight = node.primitive
+            if isinstance(weight, Parameter) and found.setdefault(weight.name, weight) != weight:
+                raise TraceError(f"Two different weights are named {weight.name!r}.")
+    return found

@@ -1,0 +1,194 @@
+"""Elementwise operations, reductions and data movement."""
+
+import math
+from collections.abc import Sequence
+from typing import Literal
+
+from .. import primitives as p
+from ..errors import TraceError
+from ..shapes import Dim, DType, Extent, Shape
+from ..tensor import Operand, Tensor, align, apply, broadcast_shapes, compare, constant, elementwise
+
+Axes = int | Sequence[int] | None
+
+
+def exp(x: Tensor) -> Tensor:
+    return elementwise("exponential", x)
+
+
+def log(x: Tensor) -> Tensor:
+    return elementwise("log", x)
+
+
+def sqrt(x: Tensor) -> Tensor:
+    return elementwise("sqrt", x)
+
+
+def rsqrt(x: Tensor) -> Tensor:
+    return elementwise("rsqrt", x)
+
+
+def tanh(x: Tensor) -> Tensor:
+    return elementwise("tanh", x)
+
+
+def sin(x: Tensor) -> Tensor:
+    return elementwise("sine", x)
+
+
+def cos(x: Tensor) -> Tensor:
+    return elementwise("cosine", x)
+
+
+def floor(x: Tensor) -> Tensor:
+    return elementwise("floor", x)
+
+
+def maximum(a: Operand, b: Operand) -> Tensor:
+    return elementwise("maximum", a, b)
+
+
+def minimum(a: Operand, b: Operand) -> Tensor:
+    return elementwise("minimum", a, b)
+
+
+def equal(a: Operand, b: Operand) -> Tensor:
+    return compare("EQ", a, b)
+
+
+def not_equal(a: Operand, b: Operand) -> Tensor:
+    return compare("NE", a, b)
+
+
+def where(condition: Tensor, a: Operand, b: Operand) -> Tensor:
+    choices = align(a, b)
+    shape = broadcast_shapes(condition.shape, choices[0].shape)
+    return apply(p.Select(), *(x.broadcast_to(shape) for x in (condition, *choices)))
+
+
+def size(extent: Extent) -> Tensor:
+    """An extent as an i32 scalar."""
+    return apply(p.Size(extent)) if isinstance(extent, Dim) else constant(extent, DType.I32)
+
+
+def arange(extent: Extent) -> Tensor:
+    """0 to `extent` - 1, as i32."""
+    return apply(p.Iota(extent))
+
+
+def axis_indices(shape: Sequence[Extent], axis: int) -> Tensor:
+    """Each element's index along `axis`."""
+    return apply(p.Broadcast(Shape(shape), (axis,)), arange(shape[axis]))
+
+
+def _axes(x: Tensor, axis: Axes) -> tuple[int, ...]:
+    given = range(x.ndim) if axis is None else [axis] if isinstance(axis, int) else axis
+    return tuple(sorted({x.shape.axis(each) for each in given}))
+
+
+def _reduce(
+    name: Literal["add", "maximum", "minimum"], x: Tensor, axis: Axes, keepdims: bool
+) -> Tensor:
+    axes = _axes(x, axis)
+    result = apply(p.Reduce(name, axes), x)
+    kept = [1 if index in axes else extent for index, extent in enumerate(x.shape)]
+    return result.reshape(*kept) if keepdims else result
+
+
+def reduce_sum(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    return _reduce("add", x, axis, keepdims)
+
+
+def reduce_max(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    return _reduce("maximum", x, axis, keepdims)
+
+
+def reduce_min(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    return _reduce("minimum", x, axis, keepdims)
+
+
+def reduce_mean(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    extents = [x.shape[each] for each in _axes(x, axis)]
+    mean = reduce_sum(x, axis, keepdims=keepdims)
+    for extent in extents:
+        if isinstance(extent, Dim):
+            mean = mean / extent
+    return mean / math.prod(extent for extent in extents if isinstance(extent, int))
+
+
+def _first_index_of(x: Tensor, extreme: Tensor, axis: int) -> Tensor:
+    hits = equal(x, extreme)
+    if x.dtype.is_float:
+        hits |= not_equal(x, x)  # As in NumPy, a NaN wins.
+    indices = axis_indices(x.shape, x.shape.axis(axis))
+    return reduce_min(where(hits, indices, x.shape[axis]), axis)
+
+
+def argmax(x: Tensor, axis: int = -1) -> Tensor:
+    """The i32 index of the first largest element."""
+    return _first_index_of(x, reduce_max(x, axis, keepdims=True), axis)
+
+
+def argmin(x: Tensor, axis: int = -1) -> Tensor:
+    """The i32 index of the first smallest element."""
+    return _first_index_of(x, reduce_min(x, axis, keepdims=True), axis)
+
+
+def concatenate(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
+    if not tensors:
+        raise TraceError("There is nothing to concatenate.")
+    joining = p.Concatenate(tensors[0].shape.axis(axis))
+    joining.infer(*(tensor.type for tensor in tensors))
+    filled = [tensor for tensor in tensors if tensor.shape[axis] != 0] or [tensors[0]]
+    return filled[0] if len(filled) == 1 else apply(joining, *filled)
+
+
+def stack(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
+    """Joins tensors of one shape along a new axis."""
+
+    def widen(x: Tensor) -> Tensor:
+        at = Shape((*x.shape, 1)).axis(axis)
+        return x.reshape(*x.shape[:at], 1, *x.shape[at:])
+
+    return concatenate([widen(tensor) for tensor in tensors], axis)
+
+
+def pad(x: Tensor, before: Extent, after: Extent, axis: int = 0) -> Tensor:
+    """Adds zeros at both ends of one axis."""
+    zero = constant(0, x.dtype)
+    first, last = (zero.broadcast_to(x.shape.replace(axis, count)) for count in (before, after))
+    return concatenate([first, x, last], axis)
+
+
+def gather_points(x: Tensor, coordinates: Sequence[Tensor]) -> Tensor:
+    """NumPy's `x[coordinates]`, for indices of one shape into the leading axes."""
+    return apply(p.Gather(), x, stack(coordinates, -1))
+
+
+def take(x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
+    """Gathers along one axis, as NumPy's `take`. Indices out of range are clamped."""
+    axis = x.shape.axis(axis)
+    # A gathered slice must be static, so every axis up to the last dynamic one is indexed.
+    indexed = max((axis, *x.shape.dynamic_axes)) + 1
+    shape = Shape((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 : indexed]))
+    chosen = tuple(range(axis, axis + indices.ndim))
+    coordinates = [axis_indices(shape, each) for each in range(len(shape)) if each not in chosen]
+    spread = indices if shape == indices.shape else apply(p.Broadcast(shape, chosen), indices)
+    coordinates.insert(axis, spread)
+    return gather_points(x, coordinates)
+
+
+def reshape_by_gather(x: Tensor, shape: Shape) -> Tensor:
+    """A reshape of a dynamic tensor, without the `dynamic_reshape` that IREE does not lower."""
+    coordinates: list[Tensor] = []
+    for source, target in zip(p.static_runs(x.shape), p.static_runs(shape), strict=True):
+        offset = constant(0, DType.I32).broadcast_to(shape)
+        for axis in target:
+            offset = offset * shape[axis] + axis_indices(shape, axis)
+        for axis in source:
+            stride = Shape(x.shape[axis + 1 : source.stop]).volume
+            index = elementwise("divide", offset, stride)
+            coordinates.append(elementwise("remainder", index, x.shape[axis]))
+        if target.stop < len(shape):
+            coordinates.append(axis_indices(shape, target.stop))
+    return gather_points(x, coordinates)

@@ -1,0 +1,156 @@
+"""Linear layers, norms and activations. Each composite's function is its only definition."""
+
+import math
+
+import numpy as np
+
+from .. import primitives as p
+from ..errors import TraceError
+from ..graph import composite
+from ..shapes import DType
+from ..tensor import Tensor, apply, derive
+from . import basic
+from .basic import exp, reduce_max, reduce_mean, reduce_sum, rsqrt, where
+
+LINEAR = "skdeploy.linear"
+EMBED = "skdeploy.embed"
+RMS_NORM = "skdeploy.rms_norm"
+LAYER_NORM = "skdeploy.layer_norm"
+SILU = "skdeploy.silu"
+GREEDY = "skdeploy.greedy"
+GELU = "skainet.gelu"
+ERF = "skainet.erf"
+
+
+def _present(*operands: Tensor | None) -> list[Tensor]:
+    return [operand for operand in operands if operand is not None]
+
+
+def _check_vectors(width: object, *vectors: Tensor | None) -> None:
+    for vector in _present(*vectors):
+        if vector.shape != (width,):
+            raise TraceError(f"A scale or bias of shape [{width}] is needed, not {vector.shape}.")
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`x @ weight.T + bias`, for a weight of [outputs, inputs]."""
+    if weight.ndim != 2 or not x.ndim:
+        raise TraceError(f"linear needs [..., K] and [N, K], not {x.shape} and {weight.shape}.")
+    _check_vectors(weight.shape[0], bias)
+
+    def definition(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        product = apply(p.Dot(0, (x.ndim - 1,), (1,)), x, weight)
+        return product if bias is None else product + bias
+
+    return composite(LINEAR, definition, *_present(x, weight, bias))
+
+
+def embed(ids: Tensor, table: Tensor) -> Tensor:
+    """The rows of `table` that `ids` name."""
+    return composite(EMBED, lambda ids, table: basic.take(table, ids), ids, table)
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:
+    _check_vectors(x.shape[-1], weight)
+
+    def definition(x: Tensor, weight: Tensor) -> Tensor:
+        return x * rsqrt(reduce_mean(x * x, -1, keepdims=True) + eps) * weight
+
+    return composite(RMS_NORM, definition, x, weight, epsilon=float(eps))
+
+
+def layer_norm(x: Tensor, weight: Tensor, bias: Tensor | None = None, eps: float = 1e-5) -> Tensor:
+    _check_vectors(x.shape[-1], weight, bias)
+
+    def definition(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        centred = x - reduce_mean(x, -1, keepdims=True)
+        scaled = centred * rsqrt(reduce_mean(centred * centred, -1, keepdims=True) + eps) * weight
+        return scaled if bias is None else scaled + bias
+
+    return composite(LAYER_NORM, definition, *_present(x, weight, bias), epsilon=float(eps))
+
+
+def softmax(x: Tensor, axis: int = -1) -> Tensor:
+    weights = exp(x - reduce_max(x, axis, keepdims=True))
+    return weights / reduce_sum(weights, axis, keepdims=True)
+
+
+def relu(x: Tensor) -> Tensor:
+    return where(x < 0, 0, x)
+
+
+def sigmoid(x: Tensor) -> Tensor:
+    return 1 / (1 + exp(-x))
+
+
+def silu(x: Tensor) -> Tensor:
+    return composite(SILU, lambda x: x / (1 + exp(-x)), x)
+
+
+def _erf(x: Tensor) -> Tensor:
+    # Abramowitz and Stegun 7.1.26, within 1.5e-7. StableHLO has no erf of its own.
+    t = 1 / (1 + 0.3275911 * abs(x))
+    series = 1.061405429 * t
+    for coefficient in (-1.453152027, 1.421413741, -0.284496736, 0.254829592):
+        series = (series + coefficient) * t
+    magnitude = 1 - series * exp(-x * x)
+    return where(x < 0, -magnitude, magnitude)
+
+
+def erf(x: Tensor) -> Tensor:
+    return composite(ERF, _erf, x)
+
+
+def gelu(x: Tensor, *, approximate: bool = False) -> Tensor:
+    """Exact, or with `approximate` the tanh form."""
+
+    def definition(x: Tensor) -> Tensor:
+        if approximate:
+            return 0.5 * x * (1 + basic.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+        return 0.5 * x * (1 + _erf(x * math.sqrt(0.5)))
+
+    return composite(GELU, definition, x, approximate=bool(approximate))
+
+
+def greedy(logits: Tensor) -> Tensor:
+    """The argmax of the last axis, or -1 for a row that holds a NaN or an infinity."""
+
+    def definition(logits: Tensor) -> Tensor:
+        finite = abs(logits) <= float(np.finfo(np.float32).max)
+        return where(basic.reduce_min(finite.astype(DType.I32), -1) > 0, basic.argmax(logits), -1)
+
+    return composite(GREEDY, definition, logits)
+
+
+def windows(x: Tensor, width: int, *, stride: int = 1) -> Tensor:
+    """[..., length, channels] to [..., frames, width * channels]: each window's rows in turn."""
+    if x.ndim < 2 or width < 1 or stride < 1:
+        raise TraceError(f"Cannot cut {x.shape} into windows of {width}, {stride} apart.")
+    starts = basic.arange((x.shape[-2] - width) // stride + 1) * stride
+    return basic.concatenate([basic.take(x, starts + row, -2) for row in range(width)], -1)
+
+
+def conv1d(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    stride: int = 1,
+    padding: int | tuple[int, int] = 0,
+) -> Tensor:
+    """[..., length, channels] by a weight of [outputs, channels, width], padded with zeros."""
+    if weight.ndim != 3 or x.ndim < 2 or x.shape[-1] != weight.shape[1]:
+        raise TraceError(
+            f"conv1d needs [..., length, C] and [N, C, width], not {x.shape} and {weight.shape}."
+        )
+    before, after = (padding, padding) if isinstance(padding, int) else padding
+    frames = windows(basic.pad(x, before, after, -2), weight.shape.fixed(2), stride=stride)
+    return linear(frames, _as_matrix(weight), bias)
+
+
+def _as_matrix(weight: Tensor) -> Tensor:
+    outputs, channels, width = weight.shape.static()
+    shape = outputs, width * channels
+    if weight.parameter:
+        return derive(weight, "matrix", lambda w: w.transpose(0, 2, 1).reshape(shape), shape)
+    return weight.transpose(0, 2, 1).reshape(*shape)

@@ -1,0 +1,219 @@
+"""Element types, dynamic dimensions and shapes."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from .errors import TraceError
+
+Array = NDArray[Any]
+
+
+class DType(Enum):
+    """An element type, valued by its MLIR name. There is no i64: our targets lack it."""
+
+    F32 = "f32"
+    F16 = "f16"
+    BF16 = "bf16"
+    I32 = "i32"
+    I8 = "i8"
+    BOOL = "i1"
+
+    @property
+    def numpy(self) -> np.dtype[Any]:
+        return np.dtype(_NUMPY_TYPES[self])
+
+    @property
+    def is_float(self) -> bool:
+        return self in (DType.F32, DType.F16, DType.BF16)
+
+    @classmethod
+    def of(cls, dtype: DTypeLike) -> DType:
+        for candidate in cls:
+            if candidate.numpy == dtype:
+                return candidate
+        names = ", ".join(str(candidate.numpy) for candidate in cls)
+        raise TraceError(f"{np.dtype(dtype)} is not a supported element type; use one of {names}.")
+
+
+_NUMPY_TYPES: dict[DType, Any] = {
+    DType.F32: np.float32,
+    DType.F16: np.float16,
+    DType.BF16: ml_dtypes.bfloat16,
+    DType.I32: np.int32,
+    DType.I8: np.int8,
+    DType.BOOL: np.bool_,
+}
+
+
+@dataclass(frozen=True)
+class Quotient:
+    """A dynamic extent divided by a constant, rounded down."""
+
+    dividend: Dim
+    divisor: int
+
+    def __str__(self) -> str:
+        return f"({self.dividend})//{self.divisor}"
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Dim:
+    """An extent that is known only at run time. Dims of one name are the same extent.
+
+    Sums, multiples and quotients of Dims are Dims, so that shapes which must agree can be checked.
+    """
+
+    terms: tuple[tuple[str | Quotient, int], ...]
+    offset: int
+
+    def __init__(self, name: str) -> None:
+        self._set({name: 1}, 0)
+
+    def _set(self, terms: Mapping[str | Quotient, int], offset: int) -> None:
+        kept = sorted((term for term in terms.items() if term[1]), key=str)
+        object.__setattr__(self, "terms", tuple(kept))
+        object.__setattr__(self, "offset", offset)
+
+    @staticmethod
+    def sum_of(terms: Mapping[str | Quotient, int], offset: int = 0) -> Extent:
+        dim = object.__new__(Dim)
+        dim._set(terms, offset)
+        return dim if dim.terms else offset
+
+    def __add__(self, other: Extent) -> Extent:
+        terms = Counter(dict(self.terms))
+        if not isinstance(other, Dim):
+            return Dim.sum_of(terms, self.offset + operator.index(other))
+        terms.update(dict(other.terms))
+        return Dim.sum_of(terms, self.offset + other.offset)
+
+    __radd__ = __add__
+
+    def __mul__(self, factor: int) -> Extent:
+        factor = operator.index(factor)
+        terms = {atom: count * factor for atom, count in self.terms}
+        return Dim.sum_of(terms, self.offset * factor)
+
+    __rmul__ = __mul__
+
+    def __sub__(self, other: Extent) -> Extent:
+        return self + other * -1
+
+    def __rsub__(self, other: int) -> Extent:
+        return self * -1 + other
+
+    def __floordiv__(self, divisor: int) -> Extent:
+        if divisor < 1:
+            raise TraceError(f"A dynamic extent cannot be divided by {divisor}.")
+        if any(count % divisor for _, count in self.terms):
+            return Dim.sum_of({Quotient(self, divisor): 1})
+        terms = {atom: count // divisor for atom, count in self.terms}
+        return Dim.sum_of(terms, self.offset // divisor)
+
+    def __repr__(self) -> str:
+        parts = [str(atom) if count == 1 else f"{count}*{atom}" for atom, count in self.terms]
+        return "+".join([*parts, str(self.offset)] if self.offset else parts).replace("+-", "-")
+
+
+Extent = int | Dim
+
+
+def resolve(extent: Extent, known: Mapping[Dim, int]) -> int:
+    """The value of `extent`, given the extents of a function's inputs."""
+    if not isinstance(extent, Dim):
+        return extent
+    if extent in known:
+        return known[extent]
+    total = extent.offset
+    for atom, count in extent.terms:
+        if isinstance(atom, Quotient):
+            total += count * (resolve(atom.dividend, known) // atom.divisor)
+        elif Dim(atom) in known:
+            total += count * known[Dim(atom)]
+        else:
+            raise unbound_dim(atom)
+    return total
+
+
+def unbound_dim(name: str) -> TraceError:
+    return TraceError(f"No input has an axis of extent Dim({name!r}), so its value is unknown.")
+
+
+class Shape(tuple[Extent, ...]):
+    """A tuple of extents, each a count or a `Dim`."""
+
+    def __new__(cls, extents: Iterable[Extent] = ()) -> Shape:
+        checked = [e if isinstance(e, Dim) else operator.index(e) for e in extents]
+        if any(isinstance(extent, int) and extent < 0 for extent in checked):
+            raise TraceError(f"{checked} has a negative extent. Write a dynamic one as Dim(name).")
+        return super().__new__(cls, checked)
+
+    @property
+    def dynamic_axes(self) -> tuple[int, ...]:
+        return tuple(axis for axis, extent in enumerate(self) if isinstance(extent, Dim))
+
+    @property
+    def is_static(self) -> bool:
+        return not self.dynamic_axes
+
+    @property
+    def volume(self) -> int:
+        return math.prod(self.static())
+
+    def static(self) -> tuple[int, ...]:
+        """The extents as plain counts."""
+        if not self.is_static:
+            raise TraceError(f"{self} is dynamic, so its size is known only at run time.")
+        return tuple(extent for extent in self if isinstance(extent, int))
+
+    def fixed(self, axis: int) -> int:
+        """The extent of an axis that has to be static."""
+        extent = self[axis]
+        if isinstance(extent, Dim):
+            raise TraceError(f"Axis {axis} of {self} must be static here.")
+        return extent
+
+    def axis(self, axis: int) -> int:
+        """`axis` counted from the front."""
+        if not -len(self) <= axis < len(self):
+            raise TraceError(f"Axis {axis} is out of range for shape {self}.")
+        return axis % len(self)
+
+    def replace(self, axis: int, extent: Extent) -> Shape:
+        extents = list(self)
+        extents[axis] = extent
+        return Shape(extents)
+
+    def __repr__(self) -> str:
+        return str(list(self))
+
+
+@dataclass(frozen=True, init=False)
+class TensorType:
+    """A shape and an element type. Prints as MLIR."""
+
+    shape: Shape
+    dtype: DType
+
+    def __init__(self, shape: Iterable[Extent], dtype: DType = DType.F32) -> None:
+        object.__setattr__(self, "shape", Shape(shape))
+        object.__setattr__(self, "dtype", DType(dtype))
+
+    @property
+    def nbytes(self) -> int:
+        return self.shape.volume * self.dtype.numpy.itemsize
+
+    def __str__(self) -> str:
+        extents = ["?" if isinstance(extent, Dim) else str(extent) for extent in self.shape]
+        return f"tensor<{'x'.join([*extents, self.dtype.value])}>"
