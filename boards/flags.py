@@ -1,0 +1,35 @@
+"""The flags that aim IREE's compiler at a board."""
+
+from .features import Arch
+from .profile import HOST, Profile
+
+TRIPLES: dict[Arch, str] = {
+    "x86_64": "x86_64-unknown-linux-gnu",
+    "aarch64": "aarch64-none-linux-gnu",
+    "armv7": "armv7a-none-linux-gnueabihf",
+}
+
+
+def compiler_flags(profile: Profile) -> list[str]:
+    """The target's flags, then the profile's own."""
+    if profile.gpu is None:
+        target = _cpu_flags(profile)
+    else:
+        target = ["--iree-hal-target-device=vulkan", f"--iree-vulkan-target={profile.gpu.target}"]
+    return [*target, *profile.compiler_flags]
+
+
+def _cpu_flags(profile: Profile) -> list[str]:
+    flags = [
+        "--iree-hal-target-device=local",
+        "--iree-hal-local-target-device-backends=llvm-cpu",
+        f"--iree-llvmcpu-target-triple={TRIPLES[profile.arch]}",
+        f"--iree-llvmcpu-target-cpu={profile.cpu}",
+        # With symbols, a 32-bit ARM module needs __aeabi_unwind_cpp_pr0 and does not load.
+        "--iree-llvmcpu-debug-symbols=false",
+    ]
+    # IREE finds the host's features itself, and refuses a list beside them.
+    if profile.cpu != HOST and profile.cpu_features:
+        features = ",".join(f"+{name}" for name in profile.cpu_features)
+        flags.append(f"--iree-llvmcpu-target-cpu-features={features}")
+    return flags

@@ -1,0 +1,70 @@
+"""Reading the TOML files that users write, with errors that name the file and the key."""
+
+import difflib
+import tomllib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar, get_args
+
+from pydantic import BaseModel, ValidationError
+
+from ..export.errors import SkdeployError
+
+MAX_BYTES = 1 << 20
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise SkdeployError(f"{path} is larger than 1 MB, so it cannot be a settings file.")
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise SkdeployError(f"Cannot read {path}: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        raise SkdeployError(f"{path} is not UTF-8 text. Save it again as UTF-8.") from error
+    except tomllib.TOMLDecodeError as error:
+        raise SkdeployError(
+            f"{path} is not valid TOML: {error}.\n"
+            "Write key = \"text\" with straight quotes, and a path with backslashes in 'single' "
+            "ones. The file must be UTF-8."
+        ) from error
+
+
+def validate(model: type[Model], values: Mapping[str, Any], where: object) -> Model:
+    """Check `values`, which came from `where`, and report every mistake in them."""
+    try:
+        return model.model_validate(values)
+    except ValidationError as error:
+        lines = [f"{where}: {_explain(model, detail)}" for detail in error.errors()]
+        raise SkdeployError("\n".join(lines)) from error
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the choice nearest to `word`."""
+    return f"Did you mean '{difflib.get_close_matches(word.lower(), list(choices), 1, 0)[0]}'?"
+
+
+def _explain(model: type[BaseModel], detail: Mapping[str, Any]) -> str:
+    key = ".".join(part for part in detail["loc"] if isinstance(part, str))
+    match detail["type"]:
+        case "extra_forbidden":
+            return f"unknown key '{key}'. {suggest(key, _keys(model))}"
+        case "missing":
+            return f"'{key}' is missing."
+        case "value_error":
+            return str(detail["ctx"]["error"])
+        case "tuple_type":
+            return f"'{key}' is {detail['input']!r}, but should be a list in [brackets]."
+    return f"'{key}' is {detail['input']!r}, but {detail['msg'].removeprefix('Input ')}."
+
+
+def _keys(model: type[BaseModel]) -> list[str]:
+    """The model's keys, and those of its tables as `table.key`."""
+    keys = list(model.model_fields)
+    for name, field in model.model_fields.items():
+        for option in (field.annotation, *get_args(field.annotation)):
+            if isinstance(option, type) and issubclass(option, BaseModel):
+                keys += [f"{name}.{key}" for key in _keys(option)]
+    return keys
