@@ -1,0 +1,124 @@
+"""What the commands share: options, progress on stderr, and results on stdout."""
+
+import json
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ...export.progress import Progress
+
+BundleOption = Annotated[
+    Path | None,
+    typer.Option("--bundle", metavar="DIR", help="The bundle. Default: the last one built."),
+]
+DeviceOption = Annotated[
+    str | None,
+    typer.Option(
+        "--device",
+        metavar="DEVICE",
+        help="[user@]host[:port], an SSH alias, local or emulator. Default: the last push's.",
+    ),
+]
+RemoteDirOption = Annotated[
+    str | None,
+    typer.Option("--remote-dir", metavar="DIR", help="The folder of releases on the board."),
+]
+RunnerOption = Annotated[
+    str | None,
+    typer.Option("--runner", metavar="PATH", help="A runner to use in place of the usual one."),
+]
+ThreadsOption = Annotated[
+    int | None,
+    typer.Option("--threads", metavar="N", min=1, help="Default: one for each big core."),
+]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+
+_BYTES_FROM = 1 << 20
+"""Totals this large count bytes."""
+
+
+def note(message: str) -> None:
+    """Tell the user something that is not the result."""
+    print(message, file=sys.stderr, flush=True)
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, default=str), flush=True)
+
+
+def print_table(rows: Iterable[Sequence[object]]) -> None:
+    """Print aligned columns, as plain text that is the same in a terminal and in a pipe."""
+    cells = [[str(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+@contextmanager
+def show_progress() -> Iterator[Progress]:
+    """Report on stderr: a live bar on a terminal, and otherwise a line for each step."""
+    if sys.stderr.isatty():
+        bar = _Bar()
+        try:
+            yield bar.update
+        finally:
+            bar.finish()
+        return
+    seen: set[str] = set()
+
+    def print_new_step(step: str, done: int, total: int) -> None:
+        if step not in seen:
+            seen.add(step)
+            note(step)
+
+    yield print_new_step
+
+
+class _Bar:
+    """A live line for each step so far."""
+
+    def __init__(self) -> None:
+        from rich import console, progress
+
+        self._display = progress.Progress(
+            progress.SpinnerColumn(finished_text="✓"),
+            progress.TextColumn("{task.description}", markup=False),
+            progress.BarColumn(),
+            progress.TextColumn("{task.fields[amount]}"),
+            progress.TimeElapsedColumn(),
+            console=console.Console(stderr=True),
+            redirect_stdout=False,
+        )
+        self._tasks: dict[str, progress.TaskID] = {}
+        self._endless: progress.TaskID | None = None
+
+    def update(self, step: str, done: int, total: int) -> None:
+        if step not in self._tasks:
+            self._end_endless_step()
+            self._display.start()
+            self._tasks[step] = self._display.add_task(step, total=None, amount="")
+        task = self._tasks[step]
+        self._endless = None if total else task
+        if total:
+            self._display.update(task, completed=done, total=total, amount=_amount(done, total))
+
+    def finish(self) -> None:
+        if sys.exception() is None:
+            self._end_endless_step()
+        if self._tasks:
+            self._display.stop()
+
+    def _end_endless_step(self) -> None:
+        """A step with no total is over when the next begins."""
+        if self._endless is not None:
+            self._display.update(self._endless, completed=1, total=1)
+
+
+def _amount(done: int, total: int) -> str:
+    if total >= _BYTES_FROM:
+        return f"{done / 1e6:.0f}/{total / 1e6:.0f} MB"
+    return f"{done}/{total}"
