@@ -1,1 +1,5 @@
-"""Read Hugging Face checkpoints."""
+"""Read a Hugging Face checkpoint, from a folder or from the Hub, without PyTorch."""
+
+from .checkpoint import Checkpoint
+
+__all__ = ["Checkpoint"]

@@ -1,0 +1,53 @@
+"""Collect the stop tokens, which checkpoints spread over four files."""
+
+from pathlib import Path
+from typing import Any
+
+from ..errors import SkdeployError
+from .files import CONFIG, read_optional_json
+
+# FunctionGemma hands over to the application with this token. Its documentation makes it a stop
+# token, but fine-tuned copies often lose that, and then go on to invent the tool's answer.
+_FUNCTION_RESPONSE = "<start_function_response>"
+
+
+def read_stop_ids(folder: Path) -> tuple[int, ...]:
+    ids = _declared_ids(folder / CONFIG) | _declared_ids(folder / "generation_config.json")
+    names = {
+        _declared_name(folder / "tokenizer_config.json"),
+        _declared_name(folder / "special_tokens_map.json"),
+        _FUNCTION_RESPONSE,
+    }
+    vocabulary = _vocabulary(folder / "tokenizer.json")
+    ids |= {vocabulary[name] for name in names if name in vocabulary}
+    return tuple(sorted(ids))
+
+
+def _declared_ids(path: Path) -> set[int]:
+    declared = read_optional_json(path).get("eos_token_id")
+    ids = [] if declared is None else declared if isinstance(declared, list) else [declared]
+    if not all(type(token) is int for token in ids):
+        raise SkdeployError(
+            f"{path}: eos_token_id must be a token id or a list of them, not {declared!r}."
+        )
+    return {token for token in ids if token >= 0}  # Some tools write -1 for "none".
+
+
+def _declared_name(path: Path) -> str | None:
+    token = read_optional_json(path).get("eos_token")
+    name = token.get("content") if isinstance(token, dict) else token
+    if name is not None and not isinstance(name, str):
+        raise SkdeployError(f"{path}: eos_token must be a token's text, not {token!r}.")
+    return name
+
+
+def _vocabulary(path: Path) -> dict[Any, int]:
+    tokenizer = read_optional_json(path)
+    try:
+        pieces = tokenizer.get("model", {}).get("vocab", {})
+        if isinstance(pieces, list):  # Unigram models list [piece, score] in the order of the ids.
+            pieces = {piece: index for index, (piece, _) in enumerate(pieces)}
+        added = {token["content"]: token["id"] for token in tokenizer.get("added_tokens", [])}
+        return {**pieces, **added}
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise SkdeployError(f"{path} is not a tokenizer. Save the tokenizer again.") from error

@@ -1,0 +1,75 @@
+"""Which format each matrix is stored in, and its numbers in that format."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, get_args
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from ..errors import SkdeployError
+from ..primitives import Parameter
+from .blocks import CODE_RANGE, BlockFormat, Blocks, Floats, round_to_blocks
+
+WeightFormat = Literal["q8", "q4", "bf16", "f16", "f32"]
+
+_FLOAT_TYPES: dict[str, Any] = {"bf16": ml_dtypes.bfloat16, "f16": np.float16, "f32": np.float32}
+_LARGEST_SCALE = float(np.finfo(np.float16).max)
+
+
+@dataclass(frozen=True)
+class WeightPlan:
+    """Rounds every matrix to `format`, except those that `plan_weights` has chosen better for."""
+
+    format: WeightFormat
+    formats: Mapping[str, BlockFormat] = field(default_factory=dict, kw_only=True)
+    calibrated: Mapping[str, Blocks] = field(default_factory=dict, kw_only=True, repr=False)
+
+    def __post_init__(self) -> None:
+        if self.format not in get_args(WeightFormat):
+            known = ", ".join(get_args(WeightFormat))
+            raise SkdeployError(f"There is no weight format {self.format!r}. Use one of {known}.")
+
+    def format_of(self, parameter: Parameter) -> WeightFormat:
+        """Matrices that read the same input share a format, so that a kernel can stack them."""
+        return self.formats.get(parameter.name, self.format)
+
+    def blocks(self, parameter: Parameter) -> Blocks:
+        """The matrix as q8 or q4."""
+        format = self.format_of(parameter)
+        if format != "q8" and format != "q4":
+            raise ValueError(f"{parameter.name} is {format}, which has no blocks")
+        if parameter.name in self.calibrated:
+            return self.calibrated[parameter.name]
+        return round_to_blocks(load_checked(parameter, format), format)
+
+    def floats(self, parameter: Parameter) -> NDArray[Any]:
+        """The matrix as bf16, f16 or f32."""
+        format = self.format_of(parameter)
+        if format not in _FLOAT_TYPES:
+            raise ValueError(f"{parameter.name} is {format}, which is stored in blocks")
+        return load_checked(parameter, format).astype(_FLOAT_TYPES[format], copy=False)
+
+
+def load_checked(parameter: Parameter, format: WeightFormat) -> Floats:
+    """The parameter as f32, provided that every weight is finite and fits the format."""
+    values = parameter.read()
+    largest = float(np.maximum(values.max(initial=0), -values.min(initial=0)))
+    if not np.isfinite(largest):
+        raise SkdeployError(
+            f"{parameter.name} holds NaN or infinite weights. Use a checkpoint from before "
+            "training diverged."
+        )
+    if largest > _largest_weight(format):
+        raise SkdeployError(
+            f"{parameter.name} holds a weight of {largest:.3g}, which overflows {format}. "
+            "Use --weights f32."
+        )
+    return values
+
+
+def _largest_weight(format: WeightFormat) -> float:
+    if format == "q8" or format == "q4":
+        return _LARGEST_SCALE * CODE_RANGE[format][1]
+    return float(ml_dtypes.finfo(_FLOAT_TYPES[format]).max)

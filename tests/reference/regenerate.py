@@ -1,0 +1,131 @@
+"""Regenerate the language models' reference values. Needs torch and transformers.
+
+From the repository's root: python -m tests.reference.regenerate [NAME ...]
+"""
+
+import json
+import sys
+import tempfile
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from tests.support import checkpoints
+from tests.support.tiny_tokenizers import BOS, SPECIAL_TOKENS
+
+# (prompt length, new tokens): decoding across the sliding windows and the prefill chunk of 64,
+# a prompt of exactly one chunk, and one of several chunks that wraps a sliding layer's cache.
+TINY_CASES = [(5, 80), (64, 8), (150, 24)]
+
+# Closer than this, f32 sums in another order could rightly pick another token.
+SMALLEST_MARGIN = 1e-3
+
+ROOMS = ["kitchen", "hall", "garage", "study", "attic", "cellar", "porch"]
+SENSOR_LOG = "\n".join(
+    f"At {hour}:00 the {ROOMS[hour % 7]} was at {14 + hour * 5 % 11} degrees, "
+    f"and its light was {'on' if hour % 3 else 'off'}."
+    for hour in range(24)
+)
+SMOLLM2_PROMPTS = [
+    "Why is the sky blue?",
+    "Write a Python function that checks whether a number is prime.",
+    "Translate into French and explain each word: “The café opens at 7 ☕”",
+    f"Here is a day's sensor log.\n{SENSOR_LOG}\nDescribe what happened in the kitchen.",
+]
+
+# Settings that the tiny checkpoints leave out, each as (family, changes to its config).
+VARIANTS = [
+    ("llama", {"attention_bias": True, "mlp_bias": True, "hidden_act": "gelu"}),
+    ("llama", {"rope_scaling": {"type": "linear", "factor": 4.0}, "tie_word_embeddings": True}),
+    ("llama", {"rope_scaling": None, "head_dim": None, "sliding_window": None}),
+    ("qwen2", {"use_sliding_window": False}),
+    ("qwen2", {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 9}),
+    ("qwen3", {"attention_bias": True, "tie_word_embeddings": False, "rope_theta": 7.0}),
+    ("qwen3", {"rope_parameters": None}),
+    ("gemma3_text", {"layer_types": None, "sliding_window_pattern": 3}),
+    ("gemma3_text", {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}),
+    (
+        "gemma3_text",
+        {
+            "rope_parameters": {
+                "full_attention": {"rope_type": "linear", "factor": 2.0, "rope_theta": 3e4},
+                "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
+            }
+        },
+    ),
+]
+
+
+def load(model):
+    return AutoModelForCausalLM.from_pretrained(
+        model, dtype=torch.float32, attn_implementation="eager"
+    )
+
+
+@torch.inference_mode()
+def greedy(model, prompt_ids, count):
+    """The next `count` tokens, and the logits [count, vocabulary] that chose them."""
+    ids, cache, logits = prompt_ids, None, []
+    for _ in range(count):
+        output = model(torch.tensor([ids]), past_key_values=cache, logits_to_keep=1)
+        logits.append(output.logits[0, -1].numpy())
+        ids, cache = [int(logits[-1].argmax())], output.past_key_values
+    return np.argmax(logits, axis=-1).tolist(), np.array(logits)
+
+
+def clear_continuation(model, prompt_ids, count):
+    tokens, logits = greedy(model, prompt_ids, count)
+    second, first = np.sort(logits)[:, -2:].T
+    margin = (first - second).min()
+    print(f"{len(prompt_ids)} + {count} tokens, {len(set(tokens))} distinct, margin {margin:.4f}")
+    if margin < SMALLEST_MARGIN:
+        sys.exit("Two logits nearly tie. Choose another prompt.")
+    return {"prompt_ids": prompt_ids, "token_ids": tokens}, logits
+
+
+def random_prompt(length):
+    ids = np.random.RandomState(length).randint(len(SPECIAL_TOKENS), 276, length - 1)
+    return [BOS, *ids.tolist()]
+
+
+def rounded(logits):
+    return [round(float(value), 5) for value in logits]
+
+
+def tiny_cases(family):
+    model = load(checkpoints.tiny(family))
+    for length, count in TINY_CASES:
+        case, logits = clear_continuation(model, random_prompt(length), count)
+        yield case | {"logits": rounded(logits[0])}
+
+
+def variant_cases():
+    for family, changes in VARIANTS:
+        with tempfile.TemporaryDirectory() as folder:
+            model = load(checkpoints.write(folder, family, **changes))
+            prompt_ids = random_prompt(80)
+            logits = rounded(greedy(model, prompt_ids, 1)[1][0, :32])
+        yield {"family": family, "changes": changes, "prompt_ids": prompt_ids, "logits": logits}
+
+
+def smollm2_cases():
+    model = load(checkpoints.SMOLLM2)
+    tokenizer = AutoTokenizer.from_pretrained(checkpoints.SMOLLM2)
+    for prompt in SMOLLM2_PROMPTS:
+        messages = [{"role": "user", "content": prompt}]
+        ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+        yield {"prompt": prompt} | clear_continuation(model, ids, 64)[0]
+
+
+def main(names):
+    sources = {family: tiny_cases(family) for family in checkpoints.FAMILIES}
+    sources |= {"variants": variant_cases(), "smollm2": smollm2_cases()}
+    for name in names or sources:
+        print(name)
+        lines = [json.dumps(case, separators=(",", ":")) + "\n" for case in sources[name]]
+        (checkpoints.REFERENCE_FOLDER / f"{name}.jsonl").write_text("".join(lines))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,220 @@
+"""Seeded random checkpoints, written with NumPy, and what transformers computes from them.
+
+Changing a config or a weight here changes the reference: run tests/reference/regenerate.py.
+"""
+
+import atexit
+import functools
+import json
+import shutil
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+from safetensors.numpy import save_file
+
+from tests.support.tiny_tokenizers import BOS, EOS, SPECIAL_TOKENS, write_tokenizer
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+REFERENCE_FOLDER = Path(__file__).parents[1] / "reference"
+
+# No width is a multiple of a kernel's tile. Between them the configs cover each spelling of the
+# RoPE settings, each storage type, tied and untied heads, and a vocabulary that is padded.
+CONFIGS = {
+    "llama": {
+        "architectures": ["LlamaForCausalLM"],
+        "vocab_size": 371,
+        "hidden_size": 72,
+        "intermediate_size": 100,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 6,
+        "num_key_value_heads": 2,
+        "head_dim": 16,
+        "max_position_embeddings": 2048,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 5000.0,
+        "rope_scaling": {
+            "rope_type": "llama3",
+            "factor": 8.0,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 64,
+        },
+        "tie_word_embeddings": False,
+        "torch_dtype": "bfloat16",
+    },
+    "qwen2": {
+        "architectures": ["Qwen2ForCausalLM"],
+        "vocab_size": 283,
+        "hidden_size": 80,
+        "intermediate_size": 90,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 1024,
+        "rope_theta": 1e6,
+        "rope_scaling": None,
+        "use_sliding_window": True,
+        "sliding_window": 70,
+        "max_window_layers": 1,
+        "tie_word_embeddings": True,
+        "torch_dtype": "float16",
+    },
+    "qwen3": {
+        "architectures": ["Qwen3ForCausalLM"],
+        "vocab_size": 276,
+        "hidden_size": 56,
+        "intermediate_size": 130,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 2,
+        "head_dim": 32,
+        "max_position_embeddings": 1024,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e5},
+        "sliding_window": None,
+        "tie_word_embeddings": True,
+        "dtype": "float32",
+    },
+    "gemma3_text": {
+        "architectures": ["Gemma3ForCausalLM"],
+        "vocab_size": 371,
+        "hidden_size": 44,
+        "intermediate_size": 76,
+        "num_hidden_layers": 3,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 1,
+        "head_dim": 64,
+        "query_pre_attn_scalar": 48,
+        "max_position_embeddings": 2048,
+        "rope_theta": 1e6,
+        "rope_local_base_freq": 1e3,
+        "sliding_window": 24,
+        "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+        "attn_logit_softcapping": None,
+        "final_logit_softcapping": None,
+        "torch_dtype": "bfloat16",
+    },
+}
+FAMILIES = tuple(CONFIGS)
+
+FUNCTION_GEMMA = CONFIGS["gemma3_text"] | {
+    "vocab_size": 262_144,
+    "hidden_size": 640,
+    "intermediate_size": 2048,
+    "num_hidden_layers": 18,
+    "head_dim": 256,
+    "query_pre_attn_scalar": 256,
+    "max_position_embeddings": 32_768,
+    "rope_local_base_freq": 1e4,
+    "sliding_window": 512,
+    "layer_types": (["sliding_attention"] * 5 + ["full_attention"]) * 3,
+}
+
+_DTYPES = {"bfloat16": ml_dtypes.bfloat16, "float16": np.float16, "float32": np.float32}
+
+
+@dataclass(frozen=True)
+class Case:
+    """transformers' greedy continuation of a prompt at f32, carrying on past any stop token."""
+
+    prompt_ids: list[int]
+    token_ids: list[int]
+    logits: list[float] | None = None  # After the prompt's last token; tiny models only.
+    prompt: str | None = None  # The user's message, before the chat template; SmolLM2 only.
+
+
+def reference(family):
+    """The cases for one of FAMILIES, or for "smollm2"."""
+    lines = (REFERENCE_FOLDER / f"{family}.jsonl").read_text(encoding="utf-8").splitlines()
+    return [Case(**json.loads(line)) for line in lines]
+
+
+@functools.cache
+def tiny(family="llama"):
+    """A checkpoint folder that the whole session shares. To change one, `write` your own."""
+    root = Path(tempfile.mkdtemp(prefix="skdeploy-test-"))
+    atexit.register(shutil.rmtree, root, ignore_errors=True)
+    return write(root / f"tiny-{family}", family)
+
+
+def function_gemma_sized(folder):
+    """A random checkpoint with FunctionGemma-270M's shapes (540 MB), unless `folder` has it."""
+    if not (Path(folder) / "config.json").exists():
+        write(folder, "gemma3_text", **FUNCTION_GEMMA)
+    return Path(folder)
+
+
+def write(folder, family="llama", **changes):
+    """Write the family's checkpoint, with `changes` to its config, and return the folder."""
+    folder = Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    config = {"model_type": family, "bos_token_id": BOS, "eos_token_id": EOS}
+    config |= CONFIGS[family] | changes
+    save_file(random_tensors(config), folder / "model.safetensors", metadata={"format": "pt"})
+    write_tokenizer(folder, byte_level=family.startswith("qwen"))
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": EOS}))
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
+    return folder
+
+
+def random_tensors(config):
+    """Weights at scales where every layer matters and greedy output keeps changing."""
+    random = np.random.RandomState(0)  # Unlike default_rng's, its stream never changes.
+    dtype = _DTYPES[config.get("dtype") or config["torch_dtype"]]
+    norm_offset = 1 if config["model_type"] == "gemma3_text" else 0
+    tensors = {}
+    for key, shape in _shapes(config).items():
+        values = random.standard_normal(shape).astype(np.float32)
+        if key == "model.norm.weight":
+            # Mixed signs keep a tied head from always predicting the token it was given.
+            values = np.sign(values) + 0.2 * values - norm_offset
+        elif key.endswith("norm.weight"):
+            values = 1 + 0.2 * values - norm_offset
+        elif key.endswith("bias"):
+            values *= 0.2
+        elif key.endswith(("embed_tokens.weight", "lm_head.weight")):
+            values *= 3 * shape[1] ** -0.5
+            values[: len(SPECIAL_TOKENS)] *= 0.125  # So that no stop token comes by chance.
+        else:
+            values *= shape[1] ** -0.5
+        tensors[key] = values.astype(dtype)
+    return tensors
+
+
+def _shapes(config):
+    table = (config["vocab_size"], config["hidden_size"])
+    shapes = {"model.embed_tokens.weight": table, "model.norm.weight": table[1:]}
+    if not config.get("tie_word_embeddings", True):
+        shapes["lm_head.weight"] = table
+    for index in range(config["num_hidden_layers"]):
+        shapes |= {f"model.layers.{index}.{key}": shape for key, shape in _layer(config).items()}
+    return shapes
+
+
+def _layer(config):
+    family, width, inner = config["model_type"], config["hidden_size"], config["intermediate_size"]
+    head_dim = config.get("head_dim") or width // config["num_attention_heads"]
+    queries = config["num_attention_heads"] * head_dim
+    keys = config["num_key_value_heads"] * head_dim
+    qkv = {
+        "self_attn.q_proj": (queries, width),
+        "self_attn.k_proj": (keys, width),
+        "self_attn.v_proj": (keys, width),
+    }
+    attention = qkv | {"self_attn.o_proj": (width, queries)}
+    mlp = {
+        "mlp.gate_proj": (inner, width),
+        "mlp.up_proj": (inner, width),
+        "mlp.down_proj": (width, inner),
+    }
+    norms = {"input_layernorm": (width,), "post_attention_layernorm": (width,)}
+    if family in ("qwen3", "gemma3_text"):
+        norms |= {"self_attn.q_norm": (head_dim,), "self_attn.k_norm": (head_dim,)}
+    if family == "gemma3_text":
+        norms |= {"pre_feedforward_layernorm": (width,), "post_feedforward_layernorm": (width,)}
+    biased = attention if config.get("attention_bias") else qkv if family == "qwen2" else {}
+    biased = biased | (mlp if config.get("mlp_bias") else {})
+    weights = {f"{name}.weight": shape for name, shape in (attention | mlp | norms).items()}
+    return weights | {f"{name}.bias": shape[:1] for name, shape in biased.items()}
