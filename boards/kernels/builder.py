@@ -142,12 +142,14 @@ class Buffer:
 
     def load(self, offset: Index, lanes: int = 0) -> Value:
         """One element, or a vector of `lanes` consecutive ones."""
-        type, at = self.element[lanes], f"{self.name}[{as_value(offset)}] : {self.memref}"
+        type = self.element[lanes or self.element.lanes]
+        at = f"{self.name}[{as_value(offset)}] : {self.memref}"
         return op(f"vector.load {at}, {type}" if lanes else f"memref.load {at}", type)
 
     def store(self, offset: Index, value: Value) -> None:
         at = f"{value}, {self.name}[{as_value(offset)}] : {self.memref}"
-        statement(f"vector.store {at}, {value.type}" if value.type.lanes else f"memref.store {at}")
+        whole = value.type == self.element
+        statement(f"memref.store {at}" if whole else f"vector.store {at}, {value.type}")
 
     def prefetch(self, offset: Index) -> None:
         """A hint to a CPU; the offset may lie outside the buffer."""
