@@ -1,0 +1,97 @@
+"""`skdeploy build`."""
+
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..bundle import Bundle, Weights
+from ..settings import (
+    DEFAULT_BUNDLE,
+    DEFAULT_MODEL,
+    Settings,
+    build_output,
+    load_settings,
+    remember,
+)
+from .common import JsonOption, note, print_json, show_progress
+
+
+def command(
+    model: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[MODEL]", help=f"A folder or a Hugging Face id. Default: {DEFAULT_MODEL}."
+        ),
+    ] = None,
+    board: Annotated[
+        str | None,
+        typer.Option(metavar="NAME|FILE", help="A profile; see `skdeploy boards`. Default: host."),
+    ] = None,
+    weights: Annotated[Weights | None, typer.Option(help="The weight format. Default: q8.")] = None,
+    external_weights: Annotated[
+        bool | None,
+        typer.Option(
+            "--external-weights/--baked-weights",
+            help="Keep the weights in a file beside the module. Default: baked.",
+        ),
+    ] = None,
+    kernels: Annotated[
+        bool | None,
+        typer.Option("--kernels/--no-kernels", help="Use the tuned kernels. Default: yes."),
+    ] = None,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="DIR", help=f"Default: {DEFAULT_BUNDLE}."),
+    ] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Compile a model for a board, into a bundle."""
+    settings = load_settings(
+        model=model,
+        board=board,
+        weights=weights,
+        external_weights=external_weights,
+        kernels=kernels,
+        bundle=build_output(output),
+    )
+    bundle = _build(settings)
+    if as_json:
+        print_json({"bundle": bundle.folder} | bundle.manifest.model_dump(mode="json"))
+    else:
+        print(settings.bundle)
+
+
+def open_or_build(settings: Settings) -> Bundle:
+    """The bundle that the settings name. With nothing built, build the one that they describe."""
+    if settings.bundle == DEFAULT_BUNDLE and not settings.bundle.exists():
+        note("Nothing has been built in this folder yet.")
+        return _build(settings)
+    return Bundle.open(settings.bundle)
+
+
+def _build(settings: Settings) -> Bundle:
+    from ...boards.checks import megabytes
+    from ..build import build
+
+    start = time.monotonic()
+    with show_progress() as progress:
+        bundle = build(
+            settings.model,
+            settings.board,
+            weights=settings.weights,
+            external_weights=settings.external_weights,
+            kernels=settings.kernels,
+            output=settings.bundle,
+            progress=progress,
+        )
+    remember(
+        model=settings.model, board=settings.board, weights=settings.weights, bundle=settings.bundle
+    )
+    manifest = bundle.manifest
+    note(
+        f"{manifest.model} is ready for {manifest.profile.name}: {manifest.weights}, "
+        f"{megabytes(manifest.device_bytes)}, in {time.monotonic() - start:.1f} s."
+    )
+    return bundle

@@ -1,0 +1,57 @@
+"""Bundles of the tiny checkpoints, each built once in a test run, across xdist's workers too."""
+
+import atexit
+import fcntl
+import functools
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+from skdeploy.deploy.build import build
+from skdeploy.deploy.bundle import Bundle
+from tests.support import checkpoints
+
+
+@functools.cache
+def _root():
+    run = os.environ.get("PYTEST_XDIST_TESTRUNUID")
+    root = Path(tempfile.gettempdir(), f"skdeploy-bundles-{run or os.getpid()}")
+    root.mkdir(exist_ok=True)
+    users = (root / "users").open("w")
+    fcntl.flock(users, fcntl.LOCK_SH)
+    atexit.register(_remove_if_last, root, users)
+    return root
+
+
+def _remove_if_last(root, users):
+    with users:
+        try:
+            fcntl.flock(users, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return
+        shutil.rmtree(root, ignore_errors=True)
+
+
+def tiny_bundle(family="llama", board="host", weights="f32", kernels=True, external=False):
+    """A bundle that every test shares. To change one, take a `copy_of` it."""
+    folder = _root() / f"{family}-{board}-{weights}-{kernels}-{external}"
+    with folder.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if folder.exists():
+            return Bundle.open(folder)
+        return build(
+            checkpoints.tiny(family),
+            board,
+            weights=weights,
+            kernels=kernels,
+            external_weights=external,
+            output=folder,
+        )
+
+
+def copy_of(bundle, folder, **changes):
+    """A valid bundle in `folder`, with `changes` to its manifest."""
+    shutil.copytree(bundle.folder, folder)
+    bundle.manifest.model_copy(update=changes).write(folder)
+    return Bundle.open(folder)
