@@ -16,6 +16,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 
+from ..dispatch import Kernel
 from .values import (
     FUNCTION,
     INDEX,
@@ -191,18 +192,6 @@ def workgroup_id(axis: int) -> Value:
 
 def ceil_div(count: Index, size: int) -> Index:
     return (count + (size - 1)) // size
-
-
-@dataclass(frozen=True)
-class Kernel:
-    """A `stream.executable` and its one export, both called `name`.
-
-    Its function takes the index scalars, the operands' bindings, then the bindings of the results
-    that are tied to no operand. The scalars are also the workload.
-    """
-
-    name: str
-    text: str
 
 
 @contextmanager
