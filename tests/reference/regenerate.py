@@ -19,7 +19,7 @@ from tests.support.tiny_tokenizers import BOS, SPECIAL_TOKENS
 TINY_CASES = [(5, 80), (64, 8), (150, 24)]
 
 # Closer than this, f32 sums in another order could rightly pick another token.
-SMALLEST_MARGIN = 1e-3
+SMALLEST_MARGIN = 0.01
 
 ROOMS = ["kitchen", "hall", "garage", "study", "attic", "cellar", "porch"]
 SENSOR_LOG = "\n".join(
@@ -74,18 +74,13 @@ def greedy(model, prompt_ids, count):
     return np.argmax(logits, axis=-1).tolist(), np.array(logits)
 
 
-def clear_continuation(model, prompt_ids, count):
-    tokens, logits = greedy(model, prompt_ids, count)
+def margin(logits):
     second, first = np.sort(logits)[:, -2:].T
-    margin = (first - second).min()
-    print(f"{len(prompt_ids)} + {count} tokens, {len(set(tokens))} distinct, margin {margin:.4f}")
-    if margin < SMALLEST_MARGIN:
-        sys.exit("Two logits nearly tie. Choose another prompt.")
-    return {"prompt_ids": prompt_ids, "token_ids": tokens}, logits
+    return (first - second).min()
 
 
-def random_prompt(length):
-    ids = np.random.RandomState(length).randint(len(SPECIAL_TOKENS), 276, length - 1)
+def random_prompt(length, seed=0):
+    ids = np.random.RandomState([length, seed]).randint(len(SPECIAL_TOKENS), 276, length - 1)
     return [BOS, *ids.tolist()]
 
 
@@ -93,11 +88,21 @@ def rounded(logits):
     return [round(float(value), 5) for value in logits]
 
 
+def tiny_case(model, length, count):
+    """The first seeded prompt whose continuation is varied, has no near tie and never stops."""
+    for seed in range(100):
+        prompt_ids = random_prompt(length, seed)
+        tokens, logits = greedy(model, prompt_ids, count)
+        varied = len(set(tokens)) >= count / 2 and min(tokens) >= len(SPECIAL_TOKENS)
+        if varied and margin(logits) >= SMALLEST_MARGIN:
+            return {"prompt_ids": prompt_ids, "token_ids": tokens, "logits": rounded(logits[0])}
+    sys.exit("No prompt gives varied output. Rescale the weights.")
+
+
 def tiny_cases(family):
     model = load(checkpoints.tiny(family))
     for length, count in TINY_CASES:
-        case, logits = clear_continuation(model, random_prompt(length), count)
-        yield case | {"logits": rounded(logits[0])}
+        yield tiny_case(model, length, count)
 
 
 def variant_cases():
@@ -115,7 +120,10 @@ def smollm2_cases():
     for prompt in SMOLLM2_PROMPTS:
         messages = [{"role": "user", "content": prompt}]
         ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-        yield {"prompt": prompt} | clear_continuation(model, ids, 64)[0]
+        tokens, logits = greedy(model, ids, 64)
+        if margin(logits) < SMALLEST_MARGIN:
+            sys.exit(f"Two logits nearly tie after {prompt!r}. Choose another prompt.")
+        yield {"prompt": prompt, "prompt_ids": ids, "token_ids": tokens}
 
 
 def main(names):

@@ -170,6 +170,8 @@ def random_tensors(config):
         if key == "model.norm.weight":
             # Mixed signs keep a tied head from always predicting the token it was given.
             values = np.sign(values) + 0.2 * values - norm_offset
+        elif norm_offset and key.endswith("post_attention_layernorm.weight"):
+            values = 1 + 0.4 * values  # The context has to compete with a scaled embedding.
         elif key.endswith("norm.weight"):
             values = 1 + 0.2 * values - norm_offset
         elif key.endswith("bias"):
