@@ -1,0 +1,82 @@
+"""skdeploy push"""
+
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from ...export.errors import SkdeployError
+from .common import (
+    BundleOption,
+    JsonOption,
+    RemoteDirOption,
+    RunnerOption,
+    note,
+    print_json,
+    show_progress,
+)
+
+
+def command(
+    bundle: BundleOption = None,
+    devices: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--device",
+            metavar="DEVICE",
+            help="[user@]host[:port] or an SSH alias; repeat it for several boards. "
+            "Default: the last push's.",
+        ),
+    ] = None,
+    remote_dir: RemoteDirOption = None,
+    runner: RunnerOption = None,
+    accept_host_key: Annotated[
+        bool,
+        typer.Option("--accept-host-key", help="Trust an unknown host key, but no changed one."),
+    ] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Copy a bundle to a board, test it there, and make it live."""
+    from ...boards.checks import megabytes
+    from ...boards.profile import HOST
+    from ..bundle import Bundle
+    from ..push import push_all
+    from ..settings import load_settings, remember
+
+    first = devices[0] if devices else None
+    settings = load_settings(bundle=bundle, device=first, remote_dir=remote_dir, runner=runner)
+    opened = Bundle.open(settings.bundle)
+    profile = opened.manifest.profile
+    if not (settings.device or profile.device or profile.name == HOST):
+        raise SkdeployError(
+            "Which board? Name it with --device user@host, or as `device` in skdeploy.toml. "
+            "To try the bundle without one, use --device emulator."
+        )
+    with show_progress() as progress:
+        results = push_all(
+            opened,
+            devices or [settings.device_for(profile)],
+            remote_dir=settings.remote_dir,
+            runner=settings.runner,
+            accept_host_key=accept_host_key,
+            progress=progress,
+        )
+    if live := [result for result in results if not result.error]:
+        remember(bundle=opened.folder, device=live[0].device, remote_dir=settings.remote_dir)
+    if as_json:
+        print_json({"results": [asdict(result) for result in results]})
+    for result in live:
+        for warning in result.warnings:
+            note(f"warning: {result.device}: {warning}")
+        if as_json:
+            continue
+        if result.remote_dir:
+            sent = f"{megabytes(result.sent_bytes)} copied" if result.sent_bytes else "unchanged"
+            print(f"{result.device}: {result.release} is live in {result.remote_dir} ({sent})")
+        else:
+            print(f"{result.device}: {result.release} passed its checks, and needs no push")
+    failed = [result for result in results if result.error]
+    for result in failed:
+        note(f"error: {result.device}: {result.error}" if results[1:] else f"error: {result.error}")
+    if failed:
+        raise typer.Exit(1)

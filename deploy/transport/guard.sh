@@ -1,0 +1,46 @@
+# Lives as long as one connection, and leaves nothing of that connection on the device.
+# Given: $patience, the seconds to wait for a heartbeat (0: for ever), and $SKDEPLOY_SESSION,
+# which is in the environment of every process that the connection starts.
+trap '' HUP PIPE
+exec 2>/dev/null
+
+free_kb() {
+    df -Pk "$1" | { read -r _; read -r _ _ _ free _; echo "${free:-0}"; }
+}
+
+# Prefer RAM, to spare an SD card; but containers give /dev/shm too little for a KV cache.
+disk=${TMPDIR:-/tmp}
+ram=/dev/shm
+free=$(free_kb $ram)
+[ "$free" -lt 131072 ] && [ "$(free_kb "$disk")" -gt "$free" ] && ram=$disk
+for base in "$ram" "$disk" /dev/shm "$HOME" ""; do
+    [ -n "$base" ] || exit 1
+    scratch=$base/skdeploy.$SKDEPLOY_SESSION
+    mkdir -m 700 "$scratch" && break
+done
+
+finish() {
+    read -r self _ </proc/self/stat
+    # The second pass catches whatever forked during the first.
+    for _ in 1 2; do
+        for path in $(grep -l "$SKDEPLOY_SESSION" /proc/[0-9]*/environ); do
+            pid=${path#/proc/}
+            pid=${pid%/environ}
+            [ "$pid" = "$self" ] || kill -9 "$pid"
+        done
+    done
+    while IFS= read -r claim; do rm -f "$claim"; done <"$scratch/claims"
+    rm -rf "$scratch"
+    exit 0
+}
+
+if [ "$patience" -gt 0 ]; then
+    { while sleep "$patience" && rm "$scratch/heartbeat"; do :; done; finish; } >/dev/null &
+fi
+
+printf '%s\n' "$$" "$scratch" "$PWD"
+while read -r word && [ "$word" != end ]; do
+    true >"$scratch/heartbeat"
+    echo
+done
+finish

@@ -1,0 +1,20 @@
+# Runs "$@" until it ends or our stdin closes. Without a pty, nothing else would stop it.
+# Given: $pipe, a free path, and $sample, the seconds between readings of peak memory, or nothing.
+#
+# The runner opens /dev/stdin by name, which the SSH server's own pipe may not permit, so stdin
+# is passed on through a pipe of ours.
+ulimit -c 0 2>/dev/null
+mkfifo "$pipe" || exit
+exec 3<&0
+"$@" <"$pipe" 3<&- &
+runner=$!
+{ cat <&3 >"$pipe"; kill -9 $runner; } >/dev/null 2>&1 &
+watcher=$!
+if [ -n "$sample" ]; then
+    while grep VmHWM /proc/$runner/status; do sleep "$sample" || sleep 1; done 2>/dev/null &
+fi
+wait $runner
+status=$?
+kill $watcher 2>/dev/null
+rm -f "$pipe"
+exit $status

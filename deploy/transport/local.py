@@ -1,0 +1,73 @@
+"""Commands on this computer."""
+
+import os
+import selectors
+import signal
+import subprocess
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+
+from .base import CHUNK_BYTES, SESSION_VARIABLE, Process, Transport
+
+_SECONDS_TO_END = 2
+
+
+class LocalProcess(Process):
+    def __init__(self, command: str, environment: Mapping[str, str]) -> None:
+        # A session of its own keeps the terminal's Ctrl-C away: the caller decides what ends.
+        self._child = subprocess.Popen(
+            ["sh", "-c", command],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            bufsize=0,
+            env={**os.environ, **environment},
+            start_new_session=True,
+        )
+        assert self._child.stdin and self._child.stdout and self._child.stderr
+        self._stdin = self._child.stdin
+        self._outputs = (self._child.stdout, self._child.stderr)
+
+    def send(self, data: bytes) -> bool:
+        rest = memoryview(data)
+        with suppress(BrokenPipeError):
+            while rest:
+                rest = rest[os.write(self._stdin.fileno(), rest) :]
+        return not rest
+
+    def close_input(self) -> None:
+        self._stdin.close()
+
+    def output(self) -> Iterator[tuple[bytes, bytes]]:
+        with selectors.PollSelector() as selector:
+            for stream in self._outputs:
+                selector.register(stream, selectors.EVENT_READ)
+            while selector.get_map():
+                for key, _ in selector.select():
+                    if not (data := os.read(key.fd, CHUNK_BYTES)):
+                        selector.unregister(key.fileobj)
+                    elif key.fileobj is self._outputs[0]:
+                        yield data, b""
+                    else:
+                        yield b"", data
+
+    def wait(self) -> int:
+        status = self._child.wait()
+        return status if status >= 0 else 128 - status
+
+    def close(self) -> None:
+        for stream in (self._stdin, *self._outputs):
+            stream.close()
+        try:
+            self._child.wait(_SECONDS_TO_END)
+        except subprocess.TimeoutExpired:
+            os.killpg(self._child.pid, signal.SIGKILL)
+            self._child.wait()
+
+
+class LocalTransport(Transport):
+    def __init__(self, name: str = "local") -> None:
+        super().__init__(name)
+
+    def start(self, command: str) -> Process:
+        return LocalProcess(command, {**self.environment, SESSION_VARIABLE: self.token})

@@ -1,0 +1,103 @@
+"""Logging in: no password, key files, the agent, then a password."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
+from functools import partial
+from pathlib import Path
+
+import paramiko
+
+from ...export.errors import SkdeployError
+from .ssh_config import Host
+from .terminal import ask_secret
+
+PASSWORD_VARIABLE = "SKDEPLOY_PASSWORD"
+_PASSWORD_TRIES = 3
+
+Attempt = tuple[str, Callable[[], object]]
+"""What is tried, in words, and the call that tries it."""
+
+
+def log_in(connection: paramiko.Transport, host: Host, password: str | None) -> None:
+    allowed = ["publickey", "password"]
+    try:
+        # Both servers let an account with an empty password in this way, if they allow it at all.
+        connection.auth_none(host.user)
+        return
+    except paramiko.BadAuthenticationType as refusal:
+        allowed = refusal.allowed_types
+    except paramiko.AuthenticationException:
+        pass
+    tried: list[str] = []
+    with closing(paramiko.Agent()) as agent:
+        for what, attempt in _attempts(connection, host, allowed, agent, password):
+            tried.append(what)
+            with suppress(paramiko.SSHException):
+                attempt()
+            if connection.is_authenticated():
+                return
+            if not connection.is_active():
+                break
+    remedy = f"Check the user name, and add your key with `ssh-copy-id {host.user}@{host.address}`"
+    if allowed != ["publickey"]:
+        remedy += f", or give the password on a terminal or in ${PASSWORD_VARIABLE}"
+    raise SkdeployError(
+        f"{host.name} refused the login as {host.user} (authentication failed). "
+        f"Tried: {', '.join(dict.fromkeys(tried)) or 'nothing, as no key was found'}. {remedy}."
+    )
+
+
+def _attempts(
+    connection: paramiko.Transport,
+    host: Host,
+    allowed: list[str],
+    agent: paramiko.Agent,
+    password: str | None,
+) -> Iterator[Attempt]:
+    if "publickey" in allowed:
+        for what, key in _keys(host, agent):
+            yield what, partial(connection.auth_publickey, host.user, key)
+    if {"password", "keyboard-interactive"} & set(allowed):
+        for secret in _passwords(host, password):
+            what = "a password" if secret else "an empty password"
+            yield what, partial(connection.auth_password, host.user, secret)
+
+
+def _keys(host: Host, agent: paramiko.Agent) -> Iterator[tuple[str, paramiko.PKey]]:
+    """Keys that need no passphrase come first, as the agent may hold the others."""
+    locked = []
+    for file in filter(Path.is_file, host.key_files):
+        if key := _load_key(file, None):
+            yield str(file), key
+        else:
+            locked.append(file)
+    public = (file.with_name(file.name.removesuffix(".pub") + ".pub") for file in host.key_files)
+    named = " ".join(file.read_text(errors="replace") for file in public if file.is_file())
+    # A server allows only a few tries, so the agent's copies of the named keys go first.
+    for held in sorted(agent.get_keys(), key=lambda key: key.get_base64() not in named):
+        if held.get_base64() in named or not host.only_key_files:
+            yield "the agent's keys", held
+    for file in locked:
+        passphrase = ask_secret(f"Passphrase for {file}: ")
+        if passphrase and (key := _load_key(file, passphrase.encode())):
+            yield str(file), key
+
+
+def _load_key(file: Path, passphrase: bytes | None) -> paramiko.PKey | None:
+    # The second argument changed its name in paramiko 5. A locked key raises TypeError.
+    with suppress(OSError, TypeError, ValueError, paramiko.SSHException, paramiko.UnknownKeyType):
+        return paramiko.PKey.from_path(file, passphrase)
+    return None
+
+
+def _passwords(host: Host, password: str | None) -> Iterator[str]:
+    given = os.environ.get(PASSWORD_VARIABLE) if password is None else password
+    if given is not None:
+        yield given
+        return
+    for _ in range(_PASSWORD_TRIES):
+        typed = ask_secret(f"{host.user}@{host.address}'s password: ")
+        yield typed or ""
+        if typed is None:
+            return

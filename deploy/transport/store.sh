@@ -1,0 +1,65 @@
+# Operations on a board's folder of releases; releases.py describes the layout. Given: $root.
+cd "$root" || exit
+
+size_of() { set -- $(ls -ln "$1" 2>/dev/null); echo "${5:-0}"; }
+
+has_hash() {
+    sum=$(sha256sum <"$1") || exit
+    [ "${sum%% *}" = "$2" ]
+}
+
+# A good file and its marker get one fixed time. Any later write then shows without hashing,
+# even on a board whose clock is wrong.
+backdate() { touch -t 200001010000 "$@" 2>/dev/null || true; }
+is_unchanged() { [ -e "$1.skdeploy" ] && ! [ "$1" -nt "$1.skdeploy" ] && ! [ "$1" -ot "$1.skdeploy" ]; }
+
+# inspect PATH HASH SIZE quick|full: the file's state, and the bytes of an unfinished upload.
+inspect() {
+    if ! [ -f "$1" ]; then state=missing
+    elif [ "$(size_of "$1")" != "$3" ]; then state=truncated
+    elif [ "$4" = quick ] && is_unchanged "$1"; then echo "ok 0"; return
+    elif has_hash "$1" "$2"; then backdate "$1" "$1.skdeploy"; echo "ok 0"; return
+    else state=damaged; touch "$1" 2>/dev/null
+    fi
+    echo "$state $(size_of "$1.part")"
+}
+
+# The marker is made first, so that even a partial upload is known to be ours.
+prepare() { mkdir -p "${1%/*}" && touch "$1.skdeploy" && backdate "$1.skdeploy"; }
+
+# commit PATH HASH MODE: rename an upload, unless the link cut it short or changed it.
+commit() {
+    if has_hash "$1.part" "$2"; then
+        chmod "$3" "$1.part" 2>/dev/null
+        backdate "$1.part"
+        sync "$1.part" 2>/dev/null
+        mv -f "$1.part" "$1" || exit
+        sync "${1%/*}" 2>/dev/null
+        echo ok
+    else
+        rm -f "$1.part"
+    fi
+}
+
+stored() { for marker in files/*/*.skdeploy; do echo "${marker%.skdeploy}"; done; }
+
+discard() {
+    rm -f "$1" "$1.part" "$1.skdeploy"
+    rmdir "${1%/*}" 2>/dev/null || true
+}
+
+# claim NAME: hold NAME until this connection's guard ends. Given: $scratch.
+claim() { echo "$PWD/claims/$1" >>"$scratch/claims"; touch "claims/$1"; }
+
+# The claims whose guard still runs. A power cut leaves stale ones, which are removed here.
+live_claims() {
+    for path in claims/*.*.*.skdeploy; do
+        name=${path#claims/}
+        rest=${name#*.}
+        if grep -q "${rest%%.*}" "/proc/${name%%.*}/cmdline" 2>/dev/null; then
+            echo "$name"
+        else
+            rm -f "$path"
+        fi
+    done
+}
