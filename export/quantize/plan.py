@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from ..errors import SkdeployError
 from ..primitives import Parameter
-from .blocks import CODE_RANGE, BlockFormat, Blocks, Floats, round_to_blocks
+from .blocks import CODE_RANGE, Blocks, Floats, round_to_blocks
 
 WeightFormat = Literal["q8", "q4", "bf16", "f16", "f32"]
 
@@ -23,7 +23,7 @@ class WeightPlan:
     """Rounds every matrix to `format`, except those that `plan_weights` has chosen better for."""
 
     format: WeightFormat
-    formats: Mapping[str, BlockFormat] = field(default_factory=dict, kw_only=True)
+    formats: Mapping[str, WeightFormat] = field(default_factory=dict, kw_only=True)
     calibrated: Mapping[str, Blocks] = field(default_factory=dict, kw_only=True, repr=False)
 
     def __post_init__(self) -> None:

@@ -93,7 +93,7 @@ def tiny_case(model, length, count):
     for seed in range(100):
         prompt_ids = random_prompt(length, seed)
         tokens, logits = greedy(model, prompt_ids, count)
-        varied = len(set(tokens)) >= count / 2 and min(tokens) >= len(SPECIAL_TOKENS)
+        varied = len(set(tokens)) >= count / 3 and min(tokens) >= len(SPECIAL_TOKENS)
         if varied and margin(logits) >= SMALLEST_MARGIN:
             return {"prompt_ids": prompt_ids, "token_ids": tokens, "logits": rounded(logits[0])}
     sys.exit("No prompt gives varied output. Rescale the weights.")

@@ -86,7 +86,7 @@ CONFIGS = {
         "num_attention_heads": 4,
         "num_key_value_heads": 1,
         "head_dim": 64,
-        "query_pre_attn_scalar": 48,
+        "query_pre_attn_scalar": 20,
         "max_position_embeddings": 2048,
         "rope_theta": 1e6,
         "rope_local_base_freq": 1e3,
@@ -170,8 +170,6 @@ def random_tensors(config):
         if key == "model.norm.weight":
             # Mixed signs keep a tied head from always predicting the token it was given.
             values = np.sign(values) + 0.2 * values - norm_offset
-        elif norm_offset and key.endswith("post_attention_layernorm.weight"):
-            values = 1 + 0.4 * values  # The context has to compete with a scaled embedding.
         elif key.endswith("norm.weight"):
             values = 1 + 0.2 * values - norm_offset
         elif key.endswith("bias"):
