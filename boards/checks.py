@@ -36,7 +36,7 @@ class Problem:
     """False for a warning."""
 
     def __str__(self) -> str:
-        return f"{self.message} {self.remedy}"
+        return f"{self.message} {self.remedy}".rstrip()
 
 
 def megabytes(size: int) -> str:
@@ -143,7 +143,7 @@ def check_folder(facts: Facts, needed: int) -> Iterator[Problem]:
         )
 
 
-def check_gpu(facts: Facts, devices: Sequence[VulkanDevice], gpu: Gpu) -> list[Problem]:
+def check_gpu(facts: Facts, devices: Sequence[VulkanDevice], gpu: Gpu | None) -> list[Problem]:
     """Check the device that the runner will use, which is the first."""
     problems = []
     has_hardware = any(not device.is_software for device in devices)
@@ -166,7 +166,7 @@ def check_gpu(facts: Facts, devices: Sequence[VulkanDevice], gpu: Gpu) -> list[P
     return [*problems, missing]
 
 
-def _check_driver(device: VulkanDevice, gpu: Gpu, has_hardware: bool) -> Iterator[Problem]:
+def _check_driver(device: VulkanDevice, gpu: Gpu | None, has_hardware: bool) -> Iterator[Problem]:
     if device.is_software:
         yield Problem(
             "software-driver",
@@ -191,7 +191,7 @@ def _check_driver(device: VulkanDevice, gpu: Gpu, has_hardware: bool) -> Iterato
             f"The Vulkan driver ({device.driver}) lacks {', '.join(missing)}.",
             "Update the driver, or build for the CPU.",
         )
-    if device.subgroup_size not in (None, gpu.subgroup_size):
+    if gpu and device.subgroup_size not in (None, gpu.subgroup_size):
         yield Problem(
             "wrong-subgroup-size",
             f"The bundle is for subgroup size {gpu.subgroup_size} ({gpu.target}), but "

@@ -1,42 +1,48 @@
 """The known-answer test: a wrong driver or CPU prints wrong tokens and exits 0."""
 
 import io
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ..boards.protocol import Request
 from ..export.errors import SkdeployError
-
-if TYPE_CHECKING:
-    from .deployment import Deployment
+from ..export.shapes import Array
+from .bundle import Bundle
+from .deployment import Deployment
+from .generate import run_request
 
 ANSWERS = "answers.npz"
-
-Array = NDArray[Any]
 
 
 class SelfTestError(SkdeployError):
     """The device ran the module, and got a wrong answer."""
 
 
-def self_test(deployment: "Deployment") -> None:
+@dataclass(frozen=True)
+class Example:
+    """The known answer of one function."""
+
+    function: str
+    inputs: list[Array]
+    outputs: list[Array]
+    tolerance: float
+
+
+def self_test(deployment: Deployment) -> None:
     """Raise unless the device gives the answers that NumPy gave when the bundle was built."""
     kind = deployment.bundle.manifest.kind
-    if kind == "speech":
+    if kind == "language":
+        _test_language(deployment)
+    elif kind == "speech":
         from .speech import trust
 
         trust.self_test(deployment)
-        return
-    with np.load(deployment.bundle.folder / ANSWERS) as answers:
-        (_test_language if kind == "language" else _test_functions)(deployment, answers)
+    else:
+        _test_functions(deployment)
 
 
-def check_answer(
-    deployment: "Deployment", expected: Array, actual: Array, tolerance: float
-) -> None:
+def check_answer(deployment: Deployment, expected: Array, actual: Array, tolerance: float) -> None:
     error = relative_error(expected, actual)
     if error > tolerance:
         raise _failure(
@@ -67,11 +73,9 @@ def centred(logits: Array) -> Array:
 
 
 def tokens_and_logits(
-    deployment: "Deployment", request: Request, *, threads: int | None = None
+    deployment: Deployment, request: Request, *, threads: int | None = None
 ) -> tuple[list[int], Array]:
     """Run a request that asks for logits, and check the device's own argmax against them."""
-    from .generate import run_request  # It needs deployment.py, which needs this module.
-
     path = f"{deployment.scratch_dir}/logits.npy"
     tokens = list(run_request(deployment, request, logits_out=path, threads=threads))
     logits = np.load(io.BytesIO(deployment.read(path)))[: len(tokens)]
@@ -80,7 +84,9 @@ def tokens_and_logits(
     return tokens, logits
 
 
-def _test_language(deployment: "Deployment", answers: Mapping[str, Array]) -> None:
+def _test_language(deployment: Deployment) -> None:
+    with np.load(deployment.bundle.folder / ANSWERS) as stored:
+        answers = dict(stored)
     forced = answers["forced"].tolist()
     steps = len(forced) + 1
     request = Request(
@@ -90,22 +96,30 @@ def _test_language(deployment: "Deployment", answers: Mapping[str, Array]) -> No
     check_answer(deployment, answers["logits"], centred(logits), float(answers["tolerance"]))
 
 
-def _test_functions(deployment: "Deployment", answers: Mapping[str, Array]) -> None:
-    def arrays(prefix: str) -> list[Array]:
-        count = sum(key.startswith(prefix) for key in answers)
-        return [answers[f"{prefix}{index}"] for index in range(count)]
+def function_examples(bundle: Bundle) -> list[Example]:
+    with np.load(bundle.folder / ANSWERS) as answers:
 
-    for name in deployment.bundle.manifest.entries:
-        if f"{name}/tolerance" not in answers:
-            continue
-        outputs = deployment.call(name, arrays(f"{name}/input/"))
-        for expected, actual in zip(arrays(f"{name}/output/"), outputs, strict=True):
+        def arrays(prefix: str) -> list[Array]:
+            count = sum(key.startswith(prefix) for key in answers)
+            return [answers[f"{prefix}{index}"] for index in range(count)]
+
+        return [
+            Example(name, arrays(f"{name}/input/"), arrays(f"{name}/output/"), float(answers[key]))
+            for name in bundle.manifest.entries
+            if (key := f"{name}/tolerance") in answers
+        ]
+
+
+def _test_functions(deployment: Deployment) -> None:
+    for example in function_examples(deployment.bundle):
+        outputs = deployment.call(example.function, example.inputs)
+        for expected, actual in zip(example.outputs, outputs, strict=True):
             # Rounding may flip an index or a comparison, on a good device too.
             if expected.dtype.kind == "f":
-                check_answer(deployment, expected, actual, float(answers[f"{name}/tolerance"]))
+                check_answer(deployment, expected, actual, example.tolerance)
 
 
-def _failure(deployment: "Deployment", finding: str) -> SelfTestError:
+def _failure(deployment: Deployment, finding: str) -> SelfTestError:
     profile = deployment.bundle.manifest.profile
     suspect = (
         f"The Vulkan driver is the usual cause: {profile.name} needs subgroup size "

@@ -89,7 +89,8 @@ def verify(
     manifest = deployment.bundle.manifest
     if manifest.kind == "function":
         raise SkdeployError(
-            "A bundle of functions has no tokens to compare. `skdeploy doctor` runs its self test."
+            "A bundle of functions has no tokens to compare. Its self test checks it against "
+            "NumPy whenever it is pushed, or first runs on a device."
         )
     if not 1 <= steps <= MAX_STEPS:
         raise SkdeployError(f"verify compares 1 to {MAX_STEPS} steps for each prompt, not {steps}.")

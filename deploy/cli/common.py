@@ -5,11 +5,16 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from ...export.progress import Progress
+from ..bundle import Bundle
+from ..settings import Settings
+
+if TYPE_CHECKING:
+    from ..deployment import Deployment
 
 BundleOption = Annotated[
     Path | None,
@@ -35,6 +40,9 @@ ThreadsOption = Annotated[
     int | None,
     typer.Option("--threads", metavar="N", min=1, help="Default: one for each big core."),
 ]
+AcceptHostKeyOption = Annotated[
+    bool, typer.Option("--accept-host-key", help="Trust an unknown host key, but no changed one.")
+]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 _BYTES_FROM = 1 << 20
@@ -56,6 +64,22 @@ def print_table(rows: Iterable[Sequence[object]]) -> None:
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         print("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def connect_to(settings: Settings, progress: Progress, *, check: bool = True) -> "Deployment":
+    """The settings' bundle on their device or, after a rollback, the release that is live."""
+    from ..connection import connect
+
+    bundle = Bundle.open(settings.bundle)
+    return connect(
+        bundle,
+        settings.device_for(bundle.manifest.profile),
+        remote_dir=settings.remote_dir,
+        runner=settings.runner,
+        follow_rollback=True,
+        check=check,
+        progress=progress,
+    )
 
 
 @contextmanager
