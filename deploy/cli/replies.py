@@ -1,0 +1,119 @@
+"""Showing replies, and the chat on a terminal."""
+
+import sys
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+
+from ...export.errors import SkdeployError
+from ..chat import Chat, ChatFullError, Turn
+from ..reply import Reply, Result
+from ..transport.base import LinkError
+from .common import note, print_json
+
+_CHAT_HELP = "Ctrl-C stops a reply, /reset starts over, and /exit or Ctrl-D leaves."
+_TOOL_HELP = "Give a tool's result as: /tool NAME RESULT"
+
+
+@dataclass(frozen=True)
+class Printer:
+    """Puts the reply on stdout, and what is said about it on stderr."""
+
+    streaming: bool
+    as_json: bool
+    with_tools: bool
+    limit: int
+    """The model's limit on positions."""
+
+    def show(self, reply: Reply) -> None:
+        with reply:
+            for token in reply if self.streaming else ():
+                if self.as_json:
+                    print_json({"token_id": token.id, "text": token.text})
+                else:
+                    print(token.text, end="", flush=True)
+            result = reply.result()
+        if self.as_json:
+            self._print_object(result)
+        else:
+            self._print_text(result)
+        self._comment(result)
+
+    def _print_object(self, result: Result) -> None:
+        fields = asdict(result)
+        if not self.with_tools:
+            del fields["tool_calls"], fields["malformed_tool_calls"]
+        print_json(fields)
+
+    def _print_text(self, result: Result) -> None:
+        if result.text or not result.tool_calls:
+            print("" if self.streaming else result.text, flush=True)
+        for call in result.tool_calls:
+            print_json(asdict(call))
+
+    def _comment(self, result: Result) -> None:
+        for call in result.malformed_tool_calls:
+            note(f"warning: a malformed tool call was left as text: {call.reason}")
+        if result.context_full:
+            note(f"The reply was cut off at the model's limit of {self.limit} tokens.")
+        elif result.finish_reason == "length":
+            note(f"The reply was cut off at {len(result.token_ids)} tokens (--max-tokens).")
+        if not self.as_json:
+            note(_timings(result))
+
+
+def _timings(result: Result) -> str:
+    cached = f" ({result.cached_tokens} cached)" if result.cached_tokens else ""
+    speed = f" at {result.decode_tokens_per_s:.1f} tokens/s" if result.decode_tokens_per_s else ""
+    return (
+        f"[prompt {len(result.prompt_ids)} tokens{cached}, "
+        f"first token after {result.first_token_s:.2f} s, reply {len(result.token_ids)}{speed}]"
+    )
+
+
+def converse(chat: Chat, printer: Printer) -> None:
+    """Answer each line typed, until the user leaves."""
+    with suppress(ImportError):
+        import readline  # noqa: F401  Gives `input` line editing and history.
+    note(f"{_CHAT_HELP} {_TOOL_HELP}" if printer.with_tools else _CHAT_HELP)
+    while True:
+        chat.warm()
+        line = _read_line()
+        if line is None or line.strip() == "/exit":
+            return
+        if line.strip() == "/reset":
+            chat.reset()
+        elif line.strip():
+            _answer(chat, printer, line)
+
+
+def _read_line() -> str | None:
+    try:
+        if sys.stdout.isatty():
+            return input("> ")
+        print("> ", end="", file=sys.stderr, flush=True)
+        return input()
+    except EOFError:
+        note("")
+        return None
+
+
+def _answer(chat: Chat, printer: Printer, line: str) -> None:
+    try:
+        printer.show(chat.stream(_turn(line)))
+    except KeyboardInterrupt:
+        note("\nStopped.")
+    except ChatFullError as error:
+        note(f"{error} /reset starts over.")
+    except LinkError:
+        raise
+    except SkdeployError as error:  # The conversation so far is worth keeping.
+        note(f"error: {error}")
+
+
+def _turn(line: str) -> Turn:
+    words = line.split(maxsplit=2)
+    if words[0] != "/tool":
+        return line
+    if len(words) < 3:
+        raise SkdeployError(_TOOL_HELP)
+    return {"role": "tool", "name": words[1], "content": words[2]}

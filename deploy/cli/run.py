@@ -1,0 +1,180 @@
+"""`skdeploy run`: answer a prompt, chat, or transcribe."""
+
+import io
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from ...export.errors import SkdeployError
+from ..bundle import Bundle
+from ..chat import Chat
+from ..completion import stream as stream_reply
+from ..connection import connect
+from ..deployment import Deployment
+from ..prefix_cache import DEFAULT_BUDGET_MB
+from ..reply import DEFAULT_MAX_TOKENS, prompter_of
+from ..settings import Settings, load_settings
+from ..text.tokenizer import MAX_CHARACTERS
+from ..text.tools import load_tools
+from .build import open_or_build
+from .common import (
+    BundleOption,
+    DeviceOption,
+    JsonOption,
+    RemoteDirOption,
+    RunnerOption,
+    ThreadsOption,
+    note,
+    show_progress,
+)
+from .replies import Printer, converse
+
+
+def command(
+    prompt: Annotated[
+        str | None,
+        typer.Argument(metavar="[PROMPT]", help="Default: piped stdin, or a chat on a terminal."),
+    ] = None,
+    stream: Annotated[bool, typer.Option("--stream", help="Print tokens as they come.")] = False,
+    bundle: BundleOption = None,
+    device: DeviceOption = None,
+    remote_dir: RemoteDirOption = None,
+    runner: RunnerOption = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Skip the chat template.")] = False,
+    system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system prompt.")] = None,
+    max_tokens: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=1, help=f"The longest reply. Default: {DEFAULT_MAX_TOKENS}."),
+    ] = None,
+    ignore_eos: Annotated[bool, typer.Option("--ignore-eos", help="Go past stop tokens.")] = False,
+    threads: ThreadsOption = None,
+    tools: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="JSON schemas of tools to offer the model.")
+    ] = None,
+    prefix_cache_mb: Annotated[
+        int,
+        typer.Option(
+            metavar="MB", min=0, help="Disk on the device for system prompts and tools; 0 for none."
+        ),
+    ] = DEFAULT_BUDGET_MB,
+    audio: Annotated[
+        str | None, typer.Option(metavar="FILE|-", help="Transcribe this, with a speech bundle.")
+    ] = None,
+    language: Annotated[
+        str | None,
+        typer.Option(metavar="CODE", help="Whisper: the spoken language. Default: detect it."),
+    ] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Answer a prompt, chat, or transcribe audio."""
+    if audio is not None:
+        others = {"a prompt": prompt, "--raw": raw, "--ignore-eos": ignore_eos}
+        _refuse_with("--audio", others | {"--system": system, "--tools": tools})
+    elif language:
+        raise typer.BadParameter("--language needs --audio.")
+    if raw:
+        _refuse_with("--raw", {"--system": system, "--tools": tools})
+    settings = load_settings(
+        bundle=bundle,
+        device=device,
+        remote_dir=remote_dir,
+        runner=runner,
+        threads=threads,
+        max_tokens=max_tokens,
+        system=system,
+    )
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # A model may write what the locale cannot.
+    if audio is not None:
+        _transcribe(settings, audio, language, stream=stream, as_json=as_json)
+        return
+
+    tool_list = load_tools(tools) if tools else []
+    text = _choose_prompt(prompt, raw=raw)
+    built = open_or_build(settings)
+    options: dict[str, Any] = {
+        "system": None if raw else settings.system,
+        "tools": tool_list,
+        "max_tokens": DEFAULT_MAX_TOKENS if settings.max_tokens is None else settings.max_tokens,
+        "ignore_eos": ignore_eos,
+        "threads": settings.threads_for(built.manifest.profile),
+        "prefix_cache_mb": prefix_cache_mb,
+    }
+    streaming = stream or (text is None and not as_json)
+    with _connect(built, settings) as deployment:
+        live = deployment.bundle  # After a rollback it is not the one that was built last.
+        printer = Printer(streaming, as_json, bool(tool_list), live.manifest.max_positions)
+        if text is None:
+            with Chat(deployment, **options) as chat:
+                converse(chat, printer)
+            return
+        reply = stream_reply(deployment, text, raw=raw, **options)
+        if not raw and not prompter_of(live).template.exists:
+            note("This model has no chat template, so it continues the prompt as plain text.")
+        printer.show(reply)
+
+
+def _refuse_with(flag: str, others: dict[str, object]) -> None:
+    for name, value in others.items():
+        if value not in (None, False):
+            raise typer.BadParameter(f"{flag} cannot be combined with {name}.")
+
+
+def _choose_prompt(argument: str | None, *, raw: bool) -> str | None:
+    """The prompt, or None for a chat."""
+    if argument is None and sys.stdin.isatty():
+        if raw:
+            raise typer.BadParameter("--raw needs a prompt, because a chat needs the template.")
+        return None
+    prompt = _read_stdin(raw=raw) if argument is None else argument
+    if not prompt:
+        raise SkdeployError('The prompt is empty. Give one as `skdeploy run "Hello"` or on stdin.')
+    return prompt
+
+
+def _read_stdin(*, raw: bool) -> str:
+    try:
+        text = io.TextIOWrapper(sys.stdin.buffer, "utf-8-sig").read(MAX_CHARACTERS + 2)
+    except UnicodeError as error:
+        raise SkdeployError(
+            "The prompt on stdin is not UTF-8 text. Convert it, for example with `iconv`."
+        ) from error
+    # `echo hi | skdeploy run` should equal `skdeploy run hi`; raw text is taken as it is.
+    return text if raw else text.removesuffix("\n")
+
+
+def _connect(bundle: Bundle, settings: Settings) -> Deployment:
+    device = settings.device_for(bundle.manifest.profile)
+    with show_progress() as progress:
+        deployment = connect(
+            bundle,
+            device,
+            remote_dir=settings.remote_dir,
+            runner=settings.runner,
+            follow_rollback=True,
+            progress=progress,
+        )
+    if device != "emulator":
+        for warning in deployment.warnings:
+            note(f"warning: {warning}")
+    return deployment
+
+
+def _transcribe(
+    settings: Settings, audio: str, language: str | None, *, stream: bool, as_json: bool
+) -> None:
+    from .transcribe import run_audio  # Text runs need not load the audio libraries.
+
+    bundle = Bundle.open(settings.bundle)
+    with _connect(bundle, settings) as deployment:
+        run_audio(
+            deployment,
+            audio,
+            language=language,
+            stream=stream,
+            as_json=as_json,
+            max_tokens=settings.max_tokens,
+            threads=settings.threads_for(bundle.manifest.profile),
+        )

@@ -1,0 +1,168 @@
+"""Prompts, ids and text against what transformers gives."""
+
+import json
+import random
+
+import pytest
+
+from skdeploy.deploy.text.detokenizer import Detokenizer
+from skdeploy.deploy.text.prompt import Prompter, opening
+from skdeploy.deploy.text.tokenizer import MAX_CHARACTERS
+from skdeploy.export.errors import SkdeployError
+from tests.support import text_cases
+from tests.support.text_cases import TOOLS
+
+REFERENCE = json.loads(text_cases.REFERENCE_FILE.read_bytes())
+FORMATS = ["smollm2", "function_gemma", "qwen2", "llama3", "llama2"]
+
+
+@pytest.fixture(scope="module")
+def load(tmp_path_factory):
+    root, loaded = tmp_path_factory.mktemp("tokenizers"), {}
+
+    def load(name):
+        if name not in loaded:
+            loaded[name] = Prompter(text_cases.write(name, root))
+        return loaded[name]
+
+    return load
+
+
+def ids_of(case):
+    return [int(word) for word in case["ids"].split()]
+
+
+@pytest.mark.parametrize("name", text_cases.FOLDERS)
+def test_raw_text_equals_transformers(load, name):
+    for text in text_cases.TEXTS:
+        expected = REFERENCE[name][text]
+        assert load(name).ids(text, raw=True) == ids_of(expected)
+        assert load(name).tokenizer.decode(ids_of(expected)) == expected["text"]
+
+
+@pytest.mark.parametrize("name", text_cases.FOLDERS)
+def test_conversations_equal_transformers(load, name):
+    for case, (messages, tools) in text_cases.conversations(name).items():
+        expected = REFERENCE[name][case]
+        assert load(name).template.render(messages, tools or ()) == expected["text"]
+        assert load(name).conversation_ids(messages, tools or ()) == ids_of(expected)
+
+
+@pytest.mark.parametrize("name", ["function_gemma", "llama3", "llama2"])
+def test_exactly_one_bos(load, name):
+    prompter = load(name)
+    text = prompter.tokenizer.special_tokens["bos_token"]
+    [bos] = prompter.tokenizer.encode(text, add_special_tokens=False)
+    for ids in (
+        prompter.ids("hi"),
+        prompter.ids("hi", raw=True),
+        prompter.ids(text + "hi", raw=True),
+    ):
+        assert ids[0] == bos and ids.count(bos) == 1
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_known_ids_open_every_prompt_and_cover_the_tools(load, name):
+    prompter, tools = load(name), TOOLS if name in ("function_gemma", "qwen2", "llama3") else ()
+    known = prompter.known_ids(opening("Be brief."), tools)
+    for text in text_cases.TEXTS:
+        assert prompter.ids(text, system="Be brief.", tools=tools)[: len(known)] == known
+    assert ("get_time" if tools else "Be brief.") in prompter.tokenizer.decode(known)
+
+
+def streamed(tokenizer, ids):
+    detokenizer = Detokenizer(tokenizer)
+    return [*map(detokenizer.add, ids), detokenizer.finish()]
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_streamed_text_is_whole_characters_and_adds_up(load, name):
+    tokenizer, seeded = load(name).tokenizer, random.Random(0)
+    words = [
+        "the",
+        " ",
+        "  ",
+        "\n",
+        "12",
+        "é",
+        "日本",
+        "🙂",
+        "👩‍👩‍👧",
+        "<eos>",
+        "<|im_end|>",
+        "</s>",
+    ]
+    for _ in range(100):
+        ids = tokenizer.encode("".join(seeded.choices(words, k=8)))
+        pieces = streamed(tokenizer, ids)
+        assert "".join(pieces) == tokenizer.decode(ids)
+        assert "\ufffd" not in "".join(pieces) and pieces[-1] == ""
+
+
+def test_random_bytes_stream_as_they_decode(load):
+    tokenizer, seeded = load("qwen2").tokenizer, random.Random(0)
+    for _ in range(300):
+        ids = seeded.choices(range(300), k=12)  # Some are past the tokenizer's vocabulary.
+        assert "".join(streamed(tokenizer, ids)) == tokenizer.decode(ids)
+
+
+def test_a_character_cut_off_spoils_only_itself(load):
+    tokenizer = load("function_gemma").tokenizer
+    assert "".join(streamed(tokenizer, tokenizer.encode("é日")[:-2])) == "é\ufffd"
+
+
+def test_tool_markers_survive_though_special(load):
+    text = "<start_function_call>call:f{a:<escape>b<escape>}<end_function_call>"
+    tokenizer = load("function_gemma").tokenizer
+    assert "".join(streamed(tokenizer, tokenizer.encode(text + "<end_of_turn>"))) == text
+
+
+def test_tools_that_the_model_would_never_see_are_refused(load):
+    with pytest.raises(SkdeployError, match="ignores tools"):
+        load("smollm2").ids("hi", tools=TOOLS)
+    system = "You can call set_light and get_time."
+    assert load("smollm2").ids("hi", system=system, tools=TOOLS)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("caf\udce9", "not valid UTF-8"), ("a" * (MAX_CHARACTERS + 1), "2,000,000")],
+    ids=["surrogate", "huge"],
+)
+def test_bad_prompts_are_refused(load, text, message):
+    with pytest.raises(SkdeployError, match=message):
+        load("qwen2").ids(text)
+
+
+def test_a_model_without_a_template_takes_only_plain_text(tmp_path):
+    folder = text_cases.write("llama2", tmp_path)
+    (folder / "tokenizer_config.json").write_text("{}")
+    prompter = Prompter(folder)
+    assert prompter.ids("the") == prompter.ids("the", raw=True)
+    with pytest.raises(SkdeployError, match="no default chat template"):
+        prompter.ids("the", system="Be brief.")
+
+
+def test_files_saved_on_windows_give_the_same_ids(load, tmp_path):
+    folder = text_cases.write("function_gemma", tmp_path)
+    for path in folder.iterdir():
+        path.write_text(path.read_text("utf-8"), encoding="utf-8-sig", newline="\r\n")
+    assert Prompter(folder).ids("hi", tools=TOOLS) == load("function_gemma").ids("hi", tools=TOOLS)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("chat_template.jinja", "{{ raise_exception('No system role') }}", "No system role"),
+        ("chat_template.jinja", "{% if %}", "chat template"),
+        ("chat_template.jinja", "{{ messages.append(1) }}", "unsafe"),
+        ("tokenizer.json", '{"model": ', "not a valid tokenizer"),
+        ("tokenizer_config.json", "{,}", "not valid JSON"),
+        ("tokenizer_config.json", '{"sanitize_control_tokens": true}', "sanitize_control_tokens"),
+    ],
+)
+def test_a_bad_file_is_named_with_its_cause(tmp_path, name, content, message):
+    folder = text_cases.write("llama2", tmp_path)
+    (folder / name).write_text(content)
+    with pytest.raises(SkdeployError, match=message):
+        Prompter(folder).ids("hi")
