@@ -84,7 +84,7 @@ def check_cpu(facts: Facts, profile: Profile | None) -> Iterator[Problem]:
         )
     elif profile is not None and profile.arch != facts.arch:
         kernel = (
-            f" on a {facts.machine} kernel" if facts.bits == 32 and "64" in facts.machine else ""
+            f" on an {facts.machine} kernel" if facts.bits == 32 and "64" in facts.machine else ""
         )
         yield Problem(
             "wrong-architecture",

@@ -20,7 +20,7 @@ from ..export.graph import trace
 from ..export.primitives import Parameter
 from ..export.progress import Progress, silent
 from ..export.shapes import TensorType
-from ..export.tensor import parameter
+from ..export.tensor import apply
 from .build import build_functions
 from .bundle import MODULE, Bundle
 from .connection import vulkan_devices
@@ -149,7 +149,7 @@ def _probe(transport: Transport, diagnosis: Diagnosis, profile: Profile, runner:
     values = np.random.RandomState(0).normal(0, _PROBE_WIDTH**-0.5, shape).astype(np.float32)
     weight = Parameter("weight", shape, lambda: values)
     graph = trace(
-        lambda x: ops.softmax(ops.linear(x, parameter(weight))), TensorType([1, _PROBE_WIDTH])
+        lambda x: ops.softmax(ops.linear(x, apply(weight))), TensorType([1, _PROBE_WIDTH])
     )
     with tempfile.TemporaryDirectory() as folder:
         probe = build_functions({"probe": graph}, profile, output=folder, weights="q8")

@@ -13,7 +13,7 @@ from ..export.primitives import Parameter
 from ..export.quantize import Blocks, WeightPlan
 from ..export.quantize.blocks import round_to_blocks
 from ..export.shapes import Array
-from ..export.tensor import Node, Tensor, parameter
+from ..export.tensor import Node, Tensor, apply
 from .selftest import relative_error
 
 FLOAT_TOLERANCE = 0.01
@@ -71,7 +71,7 @@ def _with_rounded_weights(graph: Graph, plan: WeightPlan) -> Graph:
     def rule(node: Node, rewritten: Rewritten) -> list[Tensor] | None:
         weight = node.primitive
         if isinstance(weight, Parameter) and weight.name in matrices:
-            return [parameter(replace(weight, load=partial(load, weight.name)))]
+            return [apply(replace(weight, load=partial(load, weight.name)))]
         return None
 
     return rewrite(graph, rule)
