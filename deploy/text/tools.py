@@ -27,11 +27,14 @@ def load_tools(path: str | Path) -> list[Tool]:
     if len(data) > MAX_FILE_BYTES:
         raise SkdeployError(f"The tool file {path} is larger than the limit of 1 MB.")
     try:
-        content = json.loads(data)
+        content = json.loads(data) if data.strip() else []
     except UnicodeError as error:
         raise SkdeployError(f"The tool file {path} is not UTF-8. Save it as UTF-8.") from error
     except (ValueError, RecursionError) as error:
-        raise SkdeployError(f"The tool file {path} is not valid JSON: {error}.") from error
+        raise SkdeployError(
+            f"The tool file {path} is not valid JSON: {error}. "
+            "JSON allows no comments, trailing commas or Markdown fences."
+        ) from error
     if isinstance(content, dict):
         content = content.get("tools", [content])
     if not isinstance(content, list) or not content:
