@@ -1,1 +1,5 @@
-"""Kernels for AVX2 and NEON."""
+"""Hand-written kernels for AVX2, aarch64 and 32-bit ARM. docs/kernels.md gives their layouts."""
+
+from .kernel_set import cpu_kernels
+
+__all__ = ["cpu_kernels"]

@@ -1,0 +1,218 @@
+"""Weight formats: how a tile's block is stored, and how it multiplies prepared activations.
+
+A matrix is cut into tiles of 16 rows, and a tile into blocks of 32 columns. Each block is one
+record of bytes, and the records lie in reading order.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ....export.quantize import BLOCK
+from ..builder import Buffer, Var, loop
+from ..maths import inverse_step, magnitude_bits
+from ..values import F32, I8, I16, I32, Index, Value, const, fma, maximum
+from .isa import Dot, InstructionSet
+from .vectors import join, reduce, round_to_int
+
+TILE = 16
+_SCALE_BYTES = 2 * TILE
+_NIBBLE_ZERO = 8
+
+
+class Format(ABC):
+    """Weights are read from a buffer of bytes, and prepared activations from one of i32 words."""
+
+    @property
+    @abstractmethod
+    def record_bytes(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def input_words(self) -> int:
+        """The size of one block of prepared activations."""
+
+    @abstractmethod
+    def pack(self, *arrays: NDArray[Any]) -> NDArray[np.uint8]:
+        """From arrays shaped [tiles, blocks, TILE, ...] to records: [tiles, blocks, bytes]."""
+
+    @abstractmethod
+    def prepare(self, values: Value, words: Buffer, at: Index) -> None:
+        """Store one block of f32 activations in the form that `multiply` reads."""
+
+    @abstractmethod
+    def multiply(
+        self, weights: Buffer, record: Value, words: Buffer, blocks: Sequence[Index]
+    ) -> list["Term"]:
+        """One record times one block of each of several tokens."""
+
+    @abstractmethod
+    def weight(self, weights: Buffer, record: Value, row: Value, column: Value) -> Value:
+        """One weight of a record, as f32."""
+
+
+@dataclass(frozen=True)
+class Term:
+    """A block's share of TILE outputs, kept apart so that scaling and adding round once."""
+
+    sums: Value
+    scales: Value | None = None
+
+    def added_to(self, total: Value) -> Value:
+        return total + self.sums if self.scales is None else fma(self.sums, self.scales, total)
+
+
+def _bytes(array: NDArray[Any]) -> NDArray[np.uint8]:
+    return np.ascontiguousarray(array).reshape(*array.shape[:2], -1).view(np.uint8)
+
+
+@dataclass(frozen=True)
+class Quantized(Format):
+    """A record is 16 f16 scales, then the codes as [32 / group][16 rows][group].
+
+    4-bit codes are stored plus 8, with two consecutive steps in the halves of the same bytes.
+    A prepared block is its integer codes, their f32 scale, and the f32 term that takes the 8 off.
+    """
+
+    isa: InstructionSet
+    dot: Dot
+    bits: int
+
+    @property
+    def record_bytes(self) -> int:
+        return _SCALE_BYTES + TILE * BLOCK * self.bits // 8
+
+    @property
+    def input_words(self) -> int:
+        return self._code_words + 4  # Two words of padding keep vector loads aligned.
+
+    @property
+    def _code_words(self) -> int:
+        return BLOCK * self.dot.activation.bits // 32
+
+    @property
+    def _step_codes(self) -> int:
+        return TILE * self.dot.step
+
+    def pack(self, *arrays: NDArray[Any]) -> NDArray[np.uint8]:
+        codes, scales = arrays
+        # Moving each group as one wider element is several times faster.
+        body = _bytes(np.ascontiguousarray(codes).view(f"u{self.dot.group}").swapaxes(2, 3))
+        if self.bits == 4:
+            steps = (body + _NIBBLE_ZERO).reshape(*body.shape[:2], -1, 2, self._step_codes)
+            body = _bytes(steps[..., 0, :] | steps[..., 1, :] << 4)
+        return np.concatenate([_bytes(scales), body], axis=2)
+
+    def prepare(self, values: Value, words: Buffer, at: Index) -> None:
+        limit = 2 ** (self.dot.activation.bits - 1) - 1
+        largest = reduce(magnitude_bits(values), maximum).bitcast(F32)
+        codes = round_to_int(values * inverse_step(largest, limit))
+        scale = largest * (1 / limit)
+        words.store(at, codes.to(self.dot.activation).bitcast(I32))
+        words.store(at + self._code_words, scale.bitcast(I32))
+        if self.bits == 4:
+            offset = (reduce(codes) * -_NIBBLE_ZERO).to(F32) * scale
+            words.store(at + self._code_words + 1, offset.bitcast(I32))
+
+    def _codes(self, weights: Buffer, record: Value, step: int) -> Value:
+        size = self._step_codes
+        if self.bits == 8:
+            return weights.load(record + (_SCALE_BYTES + step * size), size)
+        both = weights.load(record + (_SCALE_BYTES + step // 2 * size), size)
+        return both.shift_right_unsigned(4) if step % 2 else both & 15
+
+    def multiply(
+        self, weights: Buffer, record: Value, words: Buffer, blocks: Sequence[Index]
+    ) -> list[Term]:
+        dot, lanes = self.dot, self.isa.lanes
+        sums = [[const(0, dot.sums)] * (TILE // lanes) for _ in blocks]
+        for step in range(BLOCK // dot.step):
+            parts = dot.weights(self._codes(weights, record, step), lanes)
+            for token, block in enumerate(blocks):
+                inputs = dot.inputs(words, block, step)
+                pairs = zip(sums[token], parts, strict=True)
+                sums[token] = [dot.add(total, part, inputs) for total, part in pairs]
+        scales = self._scales(weights, record)
+        return [
+            Term(self._rescale(join([dot.finish(part) for part in parts]), words, block), scales)
+            for parts, block in zip(sums, blocks, strict=True)
+        ]
+
+    def _scales(self, weights: Buffer, record: Value) -> Value:
+        return self.isa.widen_halves(weights.load(record, _SCALE_BYTES).bitcast(I16))
+
+    def _rescale(self, sums: Value, words: Buffer, block: Index) -> Value:
+        scale = words.load(block + self._code_words).bitcast(F32)
+        if self.bits == 8:
+            return sums.to(F32) * scale
+        return fma(sums.to(F32), scale, words.load(block + self._code_words + 1).bitcast(F32))
+
+    def weight(self, weights: Buffer, record: Value, row: Value, column: Value) -> Value:
+        group, size = self.dot.group, self._step_codes
+        place = (column // group * TILE + row) * group + column % group
+        if self.bits == 8:
+            code = weights.load(record + _SCALE_BYTES + place)
+        else:
+            both = weights.load(record + _SCALE_BYTES + place // (2 * size) * size + place % size)
+            code = ((both >> (place // size % 2 * 4).to(I8)) & 15) - _NIBBLE_ZERO
+        return code.to(F32) * self._scales(weights, record)[row]
+
+
+@dataclass(frozen=True)
+class Floats(Format):
+    """A record is [32 columns][16 rows]. Activations and arithmetic stay f32."""
+
+    isa: InstructionSet
+    name: str
+
+    @property
+    def record_bytes(self) -> int:
+        return BLOCK * self._column_bytes
+
+    @property
+    def input_words(self) -> int:
+        return BLOCK
+
+    @property
+    def _column_bytes(self) -> int:
+        return TILE * (4 if self.name == "f32" else 2)
+
+    def pack(self, *arrays: NDArray[Any]) -> NDArray[np.uint8]:
+        return _bytes(arrays[0].swapaxes(2, 3))
+
+    def prepare(self, values: Value, words: Buffer, at: Index) -> None:
+        words.store(at, values.bitcast(I32))
+
+    def _column(self, weights: Buffer, record: Value, column: Index) -> Value:
+        raw = weights.load(record + column * self._column_bytes, self._column_bytes)
+        if self.name == "f16":
+            return self.isa.widen_halves(raw.bitcast(I16))
+        if self.name == "bf16":
+            # Zeros below each value. IREE miscompiles widening a bitcast and then shifting it.
+            order = [lane for n in range(TILE) for lane in (TILE + n, n)]
+            return raw.bitcast(I16).shuffle(order, const(0, I16[TILE])).bitcast(F32)
+        return raw.bitcast(F32)
+
+    def multiply(
+        self, weights: Buffer, record: Value, words: Buffer, blocks: Sequence[Index]
+    ) -> list[Term]:
+        sums = [Var(const(0, F32[TILE])) for _ in blocks]
+        for first in loop(0, BLOCK, 4):
+            for column in (first + n for n in range(4)):
+                values = self._column(weights, record, column)
+                for total, block in zip(sums, blocks, strict=True):
+                    total.value = fma(values, words.load(block + column).bitcast(F32), total.value)
+        return [Term(total.value) for total in sums]
+
+    def weight(self, weights: Buffer, record: Value, row: Value, column: Value) -> Value:
+        return self._column(weights, record, column)[row]
+
+
+def weight_format(isa: InstructionSet, name: str) -> Format:
+    if name == "q8":
+        return Quantized(isa, isa.q8, 8)
+    return Quantized(isa, isa.q4, 4) if name == "q4" else Floats(isa, name)

@@ -1,0 +1,276 @@
+"""Where attention finds its keys and values: in a cache, or in the rows of plain tensors."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from ..builder import Buffer, Var, local_array, loop
+from ..maths import inverse_step, magnitude_bits
+from ..values import F32, I16, I32, Index, Type, Value, const, fma, maximum, minimum, select
+from .heads import HEAD_LANES, Heads
+from .isa import InstructionSet
+from .launch import Extents, Memory
+from .rows import PerToken
+from .vectors import (
+    CACHE_LINE,
+    join,
+    load_padded,
+    reduce,
+    round_to_int,
+    spans,
+)
+
+POSITIONS = 32
+"""How many positions lie together in a row of a cache."""
+SEGMENT = 4 * POSITIONS
+"""How many positions one step of the running softmax takes."""
+
+_LARGEST_CODE = 2**15 - 1
+
+
+@dataclass(frozen=True)
+class Tile:
+    """Queries of one key head that are worked on together, and the positions that they need."""
+
+    isa: InstructionSet
+    rows: int
+    head: Value
+    start: Value
+    stop: Value
+    queries: Buffer
+    first: Value
+    """The offset of the first row in `queries`, and in the mixed values."""
+    weights: Buffer
+    """[rows, SEGMENT]: scores, and then what each value is multiplied by."""
+
+    @property
+    def width(self) -> int:
+        """How many sums of each row fit in registers: a power of two."""
+        registers = 1 << (self.isa.accumulators // self.rows).bit_length() - 1
+        return min(registers * self.isa.lanes, POSITIONS)
+
+    def add_products(
+        self,
+        sums: Sequence[Sequence[Var]],
+        scalar: Callable[[int], Value],
+        vector: Callable[[int], Value],
+    ) -> None:
+        """sums[row][part] += scalar(row) * vector(part), holding the fewer kind in registers."""
+        cells = [(row, part) for row in range(self.rows) for part in range(len(sums[0]))]
+        if self.rows < len(sums[0]):
+            cells.sort(key=lambda cell: cell[1])
+        for row, part in cells:
+            sums[row][part].value = fma(vector(part), scalar(row), sums[row][part].value)
+
+
+@dataclass(frozen=True)
+class KeyValues(ABC):
+    keys: Heads
+    values: Heads
+
+    @abstractmethod
+    def score(self, memory: Memory, tile: Tile, block: Value) -> None:
+        """Write the scores of POSITIONS positions. Those outside the tile's range may be garbage."""
+
+    def scale_weights(self, memory: Memory, tile: Tile, position: Value, weights: Value) -> Value:
+        """What to multiply the stored values by, given their softmax weights."""
+        return weights
+
+    @abstractmethod
+    def value_reader(
+        self, memory: Memory, tile: Tile, block: Value, position: Value, column: Index
+    ) -> Callable[[int, int], Value]:
+        """Gives `lanes` of one position's values from an offset past `column`, as f32."""
+
+    def mix(self, memory: Memory, tile: Tile, mixed: Buffer) -> None:
+        """Add the weighted values. It reads no position outside the tile's range."""
+        lanes, size = tile.isa.lanes, self.values.padded_size
+        for column, count in spans(self.values.size, tile.width):
+            places = [
+                [tile.first + row * size + column + part for part in range(0, count, lanes)]
+                for row in range(tile.rows)
+            ]
+            sums = [[Var(mixed.load(at, lanes)) for at in row] for row in places]
+            for block in loop(tile.start // POSITIONS * POSITIONS, tile.stop, POSITIONS):
+                self._mix_block(memory, tile, sums, block, column, count)
+            for row, totals in zip(places, sums, strict=True):
+                for at, total in zip(row, totals, strict=True):
+                    mixed.store(at, total.value)
+
+    def _mix_block(
+        self,
+        memory: Memory,
+        tile: Tile,
+        sums: Sequence[Sequence[Var]],
+        block: Value,
+        column: Index,
+        count: int,
+    ) -> None:
+        lanes, first = tile.isa.lanes, block % SEGMENT
+        for n in loop(maximum(tile.start - block, 0), minimum(tile.stop - block, POSITIONS)):
+            read, at = self.value_reader(memory, tile, block, n, column), first + n
+            tile.add_products(
+                sums,
+                lambda row, at=at: tile.weights.load(at + row * SEGMENT),
+                lambda part, read=read: read(part * lanes, min(lanes, count - part * lanes)),
+            )
+
+
+@dataclass(frozen=True)
+class Rows(KeyValues):
+    """Keys and values as a projection leaves them. Best for one query, which reads each once."""
+
+    def score(self, memory: Memory, tile: Tile, block: Value) -> None:
+        keys, size, lanes = memory[self.keys.operand].view(F32), self.keys.size, 2 * HEAD_LANES
+        for position in loop(block, minimum(block + POSITIONS, tile.stop)):
+            at = self.keys.offset(position, tile.head)
+            for line in range(0, size, CACHE_LINE // 4):
+                keys.prefetch(at + (8 * self.keys.row_width + line))
+                memory[self.values.operand].view(F32).prefetch(at + line)
+            for row in range(tile.rows):
+                total, query = const(0, F32[lanes]), tile.first + row * self.keys.padded_size
+                for offset in range(0, size, lanes):
+                    count = min(lanes, size - offset)
+                    key = load_padded(keys, at + offset, count, lanes)
+                    total = fma(load_padded(tile.queries, query + offset, count, lanes), key, total)
+                tile.weights.store(position % SEGMENT + row * SEGMENT, reduce(total))
+
+    def value_reader(
+        self, memory: Memory, tile: Tile, block: Value, position: Value, column: Index
+    ) -> Callable[[int, int], Value]:
+        values = memory[self.values.operand].view(F32)
+        at = self.values.offset(block + position, tile.head) + column
+        return lambda offset, count: load_padded(values, at + offset, count, tile.isa.lanes)
+
+
+@dataclass(frozen=True)
+class CacheFormat:
+    """A row holds a slab for each head: keys as [size][POSITIONS], values as [POSITIONS][size].
+
+    When `narrow`, they are 16-bit integers, and the slab ends with an f32 scale for each key and
+    each value. Unlike f16, that cannot overflow.
+    """
+
+    heads: int
+    size: int
+    narrow: bool
+    ring_rows: int | None = None
+
+    @property
+    def element(self) -> Type:
+        return I16 if self.narrow else F32
+
+    @property
+    def code_words(self) -> int:
+        return 2 * POSITIONS * self.size * self.element.bits // 32
+
+    @property
+    def slab_words(self) -> int:
+        return self.code_words + (2 * POSITIONS if self.narrow else 0)
+
+    def _slab(self, head: Value, position: Value) -> Value:
+        row = position // POSITIONS
+        return (
+            (row % self.ring_rows if self.ring_rows else row) * self.heads + head
+        ) * self.slab_words
+
+    def keys(self, head: Value, position: Value) -> Value:
+        """The offset, in elements, of the keys of the slab that holds `position`."""
+        return self._slab(head, position) * (32 // self.element.bits)
+
+    def values(self, head: Value, position: Value) -> Value:
+        return self.keys(head, position) + POSITIONS * self.size
+
+    def key_scale(self, head: Value, position: Value) -> Value:
+        """An offset in words."""
+        return self._slab(head, position) + self.code_words + position % POSITIONS
+
+    def value_scale(self, head: Value, position: Value) -> Value:
+        return self.key_scale(head, position) + POSITIONS
+
+
+@dataclass(frozen=True)
+class Cache(KeyValues):
+    format: CacheFormat
+
+    def _codes(self, memory: Memory) -> Buffer:
+        return memory["cache"].view(self.format.element)
+
+    def _prefetch(self, memory: Memory, at: Value, count: int) -> None:
+        for line in range(0, count, CACHE_LINE * 8 // self.format.element.bits):
+            self._codes(memory).prefetch(at + line)
+
+    def score(self, memory: Memory, tile: Tile, block: Value) -> None:
+        format, lanes, codes = self.format, tile.isa.lanes, self._codes(memory)
+        for column in loop(0, POSITIONS, tile.width):
+            parts = range(tile.width // lanes)
+            sums = [[Var(const(0, F32[lanes])) for _ in parts] for _ in range(tile.rows)]
+            keys = format.keys(tile.head, block) + column
+            for n in loop(0, self.keys.size):
+                at, query = keys + n * POSITIONS, tile.first + n
+                if tile.width == POSITIONS:
+                    self._prefetch(memory, at + POSITIONS * format.size, POSITIONS)
+                tile.add_products(
+                    sums,
+                    lambda row, query=query: tile.queries.load(query + row * format.size),
+                    lambda part, at=at: codes.load(at + part * lanes, lanes).to(F32),
+                )
+            for row, totals in enumerate(sums):
+                scores = join([total.value for total in totals])
+                if format.narrow:
+                    scales = format.key_scale(tile.head, block) + column
+                    scores *= memory["cache"].view(F32).load(scales, tile.width)
+                tile.weights.store(block % SEGMENT + column + row * SEGMENT, scores)
+
+    def scale_weights(self, memory: Memory, tile: Tile, position: Value, weights: Value) -> Value:
+        if not self.format.narrow:
+            return weights
+        at = self.format.value_scale(tile.head, position)
+        scales = memory["cache"].view(F32).load(at, weights.type.lanes)
+        return select(weights.eq(0), weights, weights * scales)
+
+    def value_reader(
+        self, memory: Memory, tile: Tile, block: Value, position: Value, column: Index
+    ) -> Callable[[int, int], Value]:
+        format, within = self.format, position * self.format.size + column
+        if tile.width == POSITIONS:
+            self._prefetch(memory, format.keys(tile.head, block + SEGMENT) + within, POSITIONS)
+        at = format.values(tile.head, block) + within
+        return lambda offset, _: self._codes(memory).load(at + offset, tile.isa.lanes).to(F32)
+
+    def write(self, memory: Memory, token: Value, head: Value, position: Value) -> None:
+        format, codes, slot = self.format, self._codes(memory), position % POSITIONS
+        staged = local_array(F32, format.size)
+        self.keys.read(memory, token, head, staged, 0)
+        encode = self._encoder(memory, staged, format.key_scale(head, position))
+        for offset in loop(0, format.size, HEAD_LANES):
+            keys = encode(staged.load(offset, HEAD_LANES))
+            for n in range(HEAD_LANES):
+                codes.store(format.keys(head, position) + (offset + n) * POSITIONS + slot, keys[n])
+        self.values.read(memory, token, head, staged, 0)
+        encode = self._encoder(memory, staged, format.value_scale(head, position))
+        for offset in loop(0, format.size, HEAD_LANES):
+            at = format.values(head, position) + slot * format.size + offset
+            codes.store(at, encode(staged.load(offset, HEAD_LANES)))
+
+    def _encoder(self, memory: Memory, staged: Buffer, scale: Value) -> Callable[[Value], Value]:
+        """Store the staged head's scale, and give the function that makes its codes."""
+        if not self.format.narrow:
+            return lambda values: values
+        bits = Var(const(0, I32[HEAD_LANES]))
+        for offset in loop(0, self.format.size, HEAD_LANES):
+            bits.value = maximum(bits.value, magnitude_bits(staged.load(offset, HEAD_LANES)))
+        largest = reduce(bits.value, maximum).bitcast(F32)
+        memory["cache"].view(F32).store(scale, largest * (1 / _LARGEST_CODE))
+        factor = inverse_step(largest, _LARGEST_CODE)
+        return lambda values: round_to_int(values * factor).to(I16)
+
+
+@dataclass(frozen=True)
+class WriteCache(PerToken):
+    cache: Cache
+
+    def run(self, memory: Memory, extents: Extents) -> None:
+        for token in self.tokens(extents):
+            for head in loop(0, self.cache.format.heads):
+                self.cache.write(memory, token, head, extents["past"] + token)

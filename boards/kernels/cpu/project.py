@@ -1,0 +1,165 @@
+"""Matrix-vector and matrix products over the same packed weights, with fused epilogues.
+
+Both add a token's blocks in the same order, so they give it the same bits.
+"""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..builder import Var, ceil_div, local_array, loop, when, workgroup_id
+from ..maths import activate
+from ..values import F32, I8, I32, Index, Value, const, minimum
+from .formats import TILE, Format
+from .isa import InstructionSet
+from .launch import Extents, Memory, Program
+from .rows import Row
+from .vectors import CACHE_LINE, exp, join, load_padded, resize, split
+
+_PREFETCH_BYTES = int(os.environ.get("PF", 1024))
+_LARGEST_PIECE_BYTES = 1 << 20
+_TOKENS_PER_WORKGROUP = 64
+_TILES_PER_WORKGROUP = 2
+
+
+@dataclass(frozen=True)
+class Product(Program):
+    """What both kernels share. A gated tile is 8 rows of the gate, then the same 8 of `up`."""
+
+    isa: InstructionSet
+    format: Format
+    row: Row
+    width: int
+    activation: str | None
+    gated: bool
+
+    @property
+    def tile_outputs(self) -> int:
+        return TILE // 2 if self.gated else TILE
+
+    @property
+    def tiles(self) -> int:
+        return -(-self.width // self.tile_outputs)
+
+    @property
+    def tile_bytes(self) -> int:
+        return self.row.blocks * self.format.record_bytes
+
+    @property
+    def token_words(self) -> int:
+        return self.row.blocks * self.format.input_words
+
+    def finish(self, memory: Memory, totals: Value, token: Index, tile: Value) -> None:
+        """Apply the epilogue to one tile of one token, and store it."""
+        whole, rest = divmod(self.width, self.tile_outputs)
+        column = tile * self.tile_outputs
+        with when(tile < whole):
+            self._store(memory, totals, token, column, self.tile_outputs)
+        if rest:
+            with when(tile.eq(whole)):
+                self._store(memory, totals, token, column, rest)
+
+    def _store(
+        self, memory: Memory, totals: Value, token: Index, column: Value, count: int
+    ) -> None:
+        lanes, at = self.tile_outputs, column + token * self.width
+        if "bias" in memory:
+            bias, starts = (
+                memory["bias"].view(F32),
+                range(0, TILE // lanes * self.width, self.width),
+            )
+            totals += join([load_padded(bias, column + start, count, lanes) for start in starts])
+        first, *up = split(totals, lanes)
+        values = activate(self.activation, first, exp)
+        values = resize(values * up[0] if up else values, count)
+        if "residual" in memory:
+            values += memory["residual"].view(F32).load(at, count)
+        memory["y"].view(F32).store(at, values)
+
+
+@dataclass(frozen=True)
+class MatrixVector(Product):
+    """One token. Every workgroup prepares it anew, which is cheaper than one more dispatch.
+
+    A workgroup reads several runs of tiles at once: one stream cannot keep memory busy.
+    """
+
+    threads: int
+
+    @property
+    def _pieces(self) -> int:
+        rounds = -(-self.tiles * self.tile_bytes // (self.threads * _LARGEST_PIECE_BYTES))
+        return self.threads * rounds
+
+    def _run_length(self, streams: int) -> int:
+        return -(-self.tiles // (self._pieces * streams))
+
+    @property
+    def _streams(self) -> int:
+        """As many as share the tiles out most evenly."""
+        most = self.isa.streams
+        choices = range(most, (most - 1) // 2, -1)
+        return min(choices, key=lambda streams: streams * self._run_length(streams))
+
+    def workgroups(self, extents: Extents) -> Sequence[Index]:
+        return [ceil_div(self.tiles, self._streams * self._run_length(self._streams))]
+
+    def run(self, memory: Memory, extents: Extents) -> None:
+        format, streams, length = self.format, self._streams, self._run_length(self._streams)
+        weights, first = memory["weights"].view(I8), workgroup_id(0) * (streams * length)
+        words, done = local_array(I32, self.token_words), local_array(F32, streams * TILE)
+        for stream in loop(0, streams):
+            for line in loop(0, _PREFETCH_BYTES, CACHE_LINE):
+                weights.prefetch((first + stream * length) * self.tile_bytes + line)
+        self.row.prepare(format, memory, 0, words)
+        for step in loop(first, first + length):
+            tiles = [minimum(step + n * length, self.tiles - 1) for n in range(streams)]
+            totals = [Var(const(0, F32[TILE])) for _ in tiles]
+            for block in loop(0, self.row.blocks):
+                for tile, total in zip(tiles, totals, strict=True):
+                    record = tile * self.tile_bytes + block * format.record_bytes
+                    for line in range(0, format.record_bytes if _PREFETCH_BYTES else 0, CACHE_LINE):
+                        weights.prefetch(record + (_PREFETCH_BYTES + line))
+                    [term] = format.multiply(weights, record, words, [block * format.input_words])
+                    total.value = term.added_to(total.value)
+            for stream, total in enumerate(totals):
+                done.store(stream * TILE, total.value)
+            for turn in loop(0, streams):
+                self.finish(memory, done.load(turn * TILE, TILE), 0, step + turn * length)
+
+
+@dataclass(frozen=True)
+class MatrixProduct(Product):
+    """Prepared tokens. A tile stays in the first-level cache while they pass over it."""
+
+    def workgroups(self, extents: Extents) -> Sequence[Index]:
+        return [
+            ceil_div(self.tiles, _TILES_PER_WORKGROUP),
+            ceil_div(extents["tokens"], _TOKENS_PER_WORKGROUP),
+        ]
+
+    def run(self, memory: Memory, extents: Extents) -> None:
+        first_tile = workgroup_id(0) * _TILES_PER_WORKGROUP
+        start = workgroup_id(1) * _TOKENS_PER_WORKGROUP
+        stop = minimum(start + _TOKENS_PER_WORKGROUP, extents["tokens"])
+        for tile in loop(first_tile, minimum(first_tile + _TILES_PER_WORKGROUP, self.tiles)):
+            for first in loop(start, stop, self.isa.tokens):
+                self._multiply(memory, tile, first, stop)
+
+    def _multiply(self, memory: Memory, tile: Value, first: Value, stop: Value) -> None:
+        format, count = self.format, self.isa.tokens
+        weights, words = memory["weights"].view(I8), memory["prepared"].view(I32)
+        # The totals are in memory, which leaves the registers to the integer sums.
+        totals = local_array(F32, count * TILE)
+        totals.store(0, const(0, F32[count * TILE]))
+        rows = [minimum(first + n, stop - 1) * self.token_words for n in range(count)]
+        # Each pass over this tile fetches one more cache line of each record of the next.
+        ahead = self.tile_bytes + first // count * CACHE_LINE % format.record_bytes
+        for block in loop(0, self.row.blocks):
+            record = tile * self.tile_bytes + block * format.record_bytes
+            weights.prefetch(record + ahead)
+            blocks = [row + block * format.input_words for row in rows]
+            for n, term in enumerate(format.multiply(weights, record, words, blocks)):
+                totals.store(n * TILE, term.added_to(totals.load(n * TILE, TILE)))
+        for token in loop(first, minimum(first + count, stop)):
+            self.finish(memory, totals.load((token - first) * TILE, TILE), token, tile)
