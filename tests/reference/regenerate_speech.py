@@ -1,0 +1,168 @@
+"""Regenerate the speech models' reference values. Needs torch, transformers and espeak-ng.
+
+From the repository's root: python -m tests.reference.regenerate_speech [NAME ...]
+"""
+
+import json
+import sys
+import tempfile
+
+import numpy as np
+import torch
+from transformers import AutoModelForSpeechSeq2Seq, WhisperFeatureExtractor
+
+from tests.support import speech_checkpoints as speech
+from tests.support.checkpoints import REFERENCE_FOLDER
+
+# Closer than this, f32 sums in another order could rightly pick another token.
+SMALLEST_MARGIN = 1e-3
+STEPS = 12
+KEPT_LOGITS = 64
+
+# (samples, language, changes to the generation config). 64,000 samples fill the tiny window.
+WHISPER_CASES = [
+    (24_123, None, {}),
+    (64_000, None, {}),
+    (2_000, "de", {}),
+    (9_000, None, {"language": "hindi", "task": "translate"}),
+    (9_000, None, {"forced_decoder_ids": [[1, 279], [2, 282], [3, 289]]}),
+    (
+        9_000,
+        None,
+        {
+            "is_multilingual": False,
+            "lang_to_id": None,
+            "task_to_id": None,
+            "forced_decoder_ids": [[1, 289]],
+        },
+    ),
+]
+
+_ENCODER = speech.CONFIGS["moonshine_streaming"]["encoder_config"]
+# (samples, changes to the config)
+MOONSHINE_CASES = [
+    (24_123, {}),
+    (48_000, {}),
+    (2_010, {}),
+    (
+        9_000,
+        {"attention_bias": True, "tie_word_embeddings": True, "pad_head_dim_to_multiple_of": 16},
+    ),
+    (9_000, {"rope_parameters": {"rope_type": "default", "rope_theta": 50.0}, "head_dim": 24}),
+    (9_000, {"encoder_config": _ENCODER | {"attention_bias": True, "num_key_value_heads": 1}}),
+]
+MOONSHINE_TINY_SAMPLES = [4_000, 16_123, 52_000]
+
+SENTENCES = [
+    ("Turn on the kitchen light, please.", "en-us"),
+    ("What is the weather going to be like tomorrow morning?", "en-us"),
+    ("Guten Morgen, wie geht es dir heute?", "de"),
+]
+
+
+def load(folder):
+    return AutoModelForSpeechSeq2Seq.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager"
+    )
+
+
+def moonshine_inputs(samples):
+    """As its processor pads. Without the mask, transformers ignores the attention windows."""
+    padding = (0, -len(samples) % 80)
+    return {
+        "input_values": torch.tensor(np.pad(samples, padding))[None],
+        "attention_mask": torch.tensor(np.pad(np.ones(len(samples), np.int64), padding))[None],
+    }
+
+
+def whisper_inputs(config, samples):
+    seconds = config.max_source_positions // 50
+    extractor = WhisperFeatureExtractor(config.num_mel_bins, chunk_length=seconds)
+    return extractor(samples, sampling_rate=speech.RATE, return_tensors="pt")
+
+
+def rounded(values):
+    return [round(float(value), 5) for value in values]
+
+
+def check_margins(scores):
+    second, first = np.sort(scores)[:, -2:].T
+    print(f"{len(scores)} tokens, margin {(first - second).min():.4f}")
+    if (first - second).min() < SMALLEST_MARGIN:
+        sys.exit("Two logits nearly tie. Choose another sound.")
+
+
+@torch.inference_mode()
+def whisper_case(model, samples, language, steps):
+    inputs = whisper_inputs(model.config, samples)
+    output = model.generate(
+        **inputs,
+        **({"language": language} if language else {}),
+        max_new_tokens=steps,
+        return_dict_in_generate=True,
+        output_scores=True,
+    )
+    ids, count = output.sequences[0].tolist(), len(output.scores)
+    check_margins(torch.cat(output.scores).numpy())
+    logits = model(**inputs, decoder_input_ids=output.sequences[:, :-1]).logits[0, -count:]
+    return {"prompt_ids": ids[:-count], "token_ids": ids[-count:]}, logits.numpy()
+
+
+@torch.inference_mode()
+def moonshine_case(model, samples, stride=1):
+    """Every step encodes again, because the decoder changes the encoder's output in place."""
+    ids, rows = [model.config.bos_token_id], []
+    for _ in range(STEPS):
+        output = model(**moonshine_inputs(samples), decoder_input_ids=torch.tensor([ids]))
+        rows.append(output.logits[0, -1].numpy())
+        ids.append(int(rows[-1].argmax()))
+    check_margins(np.array(rows))
+    logits = [rounded(row[::stride][:KEPT_LOGITS]) for row in rows]
+    return {"samples": len(samples), "prompt_ids": ids[:1], "token_ids": ids[1:], "logits": logits}
+
+
+def whisper_cases():
+    for count, language, generation in WHISPER_CASES:
+        with tempfile.TemporaryDirectory() as folder:
+            model = load(speech.write(folder, "whisper", generation))
+            case, logits = whisper_case(model, speech.babble(count), language, STEPS)
+        given = {"samples": count, "language": language, "changes": {"generation": generation}}
+        yield given | case | {"logits": [rounded(row[:KEPT_LOGITS]) for row in logits]}
+
+
+def moonshine_cases():
+    for count, changes in MOONSHINE_CASES:
+        with tempfile.TemporaryDirectory() as folder:
+            model = load(speech.write(folder, "moonshine_streaming", **changes))
+            yield {"changes": changes} | moonshine_case(model, speech.babble(count))
+
+
+def moonshine_tiny_cases():
+    with tempfile.TemporaryDirectory() as folder:
+        model = load(speech.write(folder, "moonshine_streaming", **speech.MOONSHINE_TINY))
+        for count in MOONSHINE_TINY_SAMPLES:
+            yield moonshine_case(model, speech.babble(count), stride=32_768 // KEPT_LOGITS)
+
+
+def whisper_tiny_cases():
+    model = load(speech.WHISPER_TINY)
+    for text, voice in SENTENCES:
+        case, _ = whisper_case(model, speech.speak(text, voice), None, 60)
+        yield {"text": text, "voice": voice} | case
+
+
+def main(names):
+    sources = {
+        "whisper": whisper_cases(),
+        "moonshine_streaming": moonshine_cases(),
+        "moonshine_tiny": moonshine_tiny_cases(),
+        "whisper_tiny": whisper_tiny_cases(),
+    }
+    for name in names or sources:
+        print(name)
+        lines = [json.dumps(case, separators=(",", ":")) + "\n" for case in sources[name]]
+        (REFERENCE_FOLDER / f"speech_{name}.jsonl").write_text("".join(lines))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
