@@ -1,6 +1,6 @@
 """A conversation whose KV cache stays on the device."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -146,4 +146,4 @@ def _assistant(result: Result) -> Message:
 def _as_messages(turn: Turn) -> list[Message]:
     if isinstance(turn, str):
         return [_user(turn)]
-    return list(turn) if isinstance(turn, Sequence) else [turn]
+    return [turn] if isinstance(turn, Mapping) else list(turn)

@@ -63,7 +63,7 @@ def _check(tool: object, where: str) -> Tool:
         bare = {"parameters" if key in _PARAMETER_KEYS else key: tool[key] for key in tool}
         bare.pop("type", None)
         tool = {"type": "function", "function": bare}
-    function = tool["function"]
+    function: Any = tool["function"]
     name = function.get("name") if isinstance(function, Mapping) else None
     if not isinstance(name, str) or not name.strip():
         raise SkdeployError(f"{where} has no name. Write it as {_EXAMPLE}.")

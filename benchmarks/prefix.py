@@ -1,0 +1,108 @@
+"""Time to the first token behind an 800-token system prompt, with and without the prefix cache.
+
+    python -m benchmarks.prefix [--bundle DIR] [--device DEVICE] [--threads N]
+
+Each time runs from the library call to the first token, so it includes tokenising, starting the
+runner, and loading and checking the cached file. Exits with 1 if the two ways give other tokens
+or the gain is under 10x.
+"""
+
+import argparse
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from shlex import quote
+
+from skdeploy.deploy.build import build
+from skdeploy.deploy.chat import Chat
+from skdeploy.deploy.completion import stream
+from skdeploy.deploy.connection import connect
+from skdeploy.deploy.deployment import Deployment
+from skdeploy.deploy.reply import Reply, prompter_of
+from skdeploy.deploy.settings import DEFAULT_MODEL
+from skdeploy.deploy.text.prompt import opening
+
+PREFIX_TOKENS = 800
+TARGET = 10
+REPLY_TOKENS = 16
+PROMPTS = ["Turn the kitchen light on.", "Is the hall door locked?", "Make the attic warmer."]
+ROOMS = ["kitchen", "hall", "attic", "garage", "study"]
+THINGS = ["light", "door", "heater", "fan", "blind", "alarm", "tap"]
+
+
+def system_prompt(deployment: Deployment) -> tuple[str, int]:
+    """A list of tools that is just long enough, and the tokens in the prefix that it makes."""
+    prompter, text = prompter_of(deployment.bundle), "You run a house with these functions."
+    words = (
+        word
+        for number in range(PREFIX_TOKENS)
+        for thing, room in [(THINGS[number % len(THINGS)], ROOMS[number % len(ROOMS)])]
+        for word in f"\nset_{room}_{thing}(on): switch the {thing} in the {room}.".split(" ")
+    )
+    while (length := len(prompter.known_ids(opening(text)))) < PREFIX_TOKENS:
+        text += f" {next(words)}"
+    return text, length
+
+
+def first_token(start: Callable[[], Reply]) -> tuple[float, list[int]]:
+    """Seconds to the first token, and all the tokens."""
+    began = time.perf_counter()
+    with start() as reply:
+        next(iter(reply))
+        return time.perf_counter() - began, reply.result().token_ids
+
+
+def measure(deployment: Deployment, threads: int | None, rounds: int) -> bool:
+    system, length = system_prompt(deployment)
+    ask = partial(stream, deployment, system=system, max_tokens=REPLY_TOKENS, threads=threads)
+    filling, _ = first_token(partial(ask, PROMPTS[0]))
+    seconds: dict[str, list[float]] = {"no cache": [], "cached prefix": [], "chat, warm": []}
+    same = True
+    with Chat(deployment, system=system, max_tokens=REPLY_TOKENS, threads=threads) as chat:
+        for prompt in PROMPTS * rounds:
+            runs = [first_token(partial(ask, prompt, prefix_cache_mb=0))]
+            runs.append(first_token(partial(ask, prompt)))
+            chat.reset()
+            chat.warm()
+            time.sleep(0.5)  # The user types.
+            runs.append(first_token(partial(chat.stream, prompt)))
+            for times, (taken, tokens) in zip(seconds.values(), runs, strict=True):
+                times.append(taken)
+                same &= tokens == runs[0][1]
+    medians = {name: statistics.median(times) for name, times in seconds.items()}
+    manifest = deployment.bundle.manifest
+    print(f"{manifest.model}, {manifest.weights}, a prefix of {length} tokens")
+    for name, median in {**medians, "filling the cache": filling}.items():
+        print(f"{name:18} {median * 1e3:7.0f} ms {medians['no cache'] / median:6.1f}x")
+    print(f"same tokens: {'yes' if same else 'NO'}")
+    return same and medians["no cache"] >= TARGET * medians["cached prefix"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--bundle", type=Path, help="default: build the default model for host")
+    parser.add_argument("--device", default="local")
+    parser.add_argument("--threads", type=int)
+    parser.add_argument("--rounds", type=int, default=2)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        bundle = options.bundle or build(DEFAULT_MODEL, "host", output=Path(folder, "bundle"))
+        with connect(bundle, options.device) as deployment:
+            # A cache of its own starts empty, and evicts nothing of the user's.
+            cache_dir = f"{deployment.cache_dir}/benchmark"
+            try:
+                met = measure(
+                    replace(deployment, cache_dir=cache_dir), options.threads, options.rounds
+                )
+            finally:
+                deployment.transport.run(f"rm -rf {quote(cache_dir)}")
+    sys.exit(0 if met else 1)
+
+
+if __name__ == "__main__":
+    main()
