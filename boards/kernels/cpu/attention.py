@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..builder import Buffer, Var, ceil_div, local_array, loop, when, workgroup_id
+from ..launch import Extents, Memory, Program
 from ..values import F32, I32, Index, Value, const, maximum, minimum, select
 from .heads import HEAD_LANES, Heads
 from .isa import InstructionSet
 from .keyvalues import POSITIONS, SEGMENT, Cache, KeyValues, Tile
-from .launch import Extents, Memory, Program
 from .vectors import exp, reduce, spans
 
 LARGEST_HEAD = 512

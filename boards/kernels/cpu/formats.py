@@ -5,7 +5,7 @@ record of bytes, and the records lie in reading order.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -118,24 +118,24 @@ class Quantized(Format):
             offset = (reduce(codes) * -_NIBBLE_ZERO).to(F32) * scale
             words.store(at + self._code_words + 1, offset.bitcast(I32))
 
-    def _codes(self, weights: Buffer, record: Value, step: int) -> Value:
-        size = self._step_codes
-        if self.bits == 8:
-            return weights.load(record + (_SCALE_BYTES + step * size), size)
-        both = weights.load(record + (_SCALE_BYTES + step // 2 * size), size)
-        return both.shift_right_unsigned(4) if step % 2 else both & 15
+    def _steps(self, weights: Buffer, record: Value) -> Iterator[Value]:
+        for at in range(_SCALE_BYTES, self.record_bytes, self._step_codes):
+            codes = weights.load(record + at, self._step_codes)
+            yield codes if self.bits == 8 else codes & 15
+            if self.bits == 4:
+                yield codes.shift_right_unsigned(4)
 
     def multiply(
         self, weights: Buffer, record: Value, words: Buffer, blocks: Sequence[Index]
     ) -> list[Term]:
         dot, lanes = self.dot, self.isa.lanes
         sums = [[const(0, dot.sums)] * (TILE // lanes) for _ in blocks]
-        for step in range(BLOCK // dot.step):
-            parts = dot.weights(self._codes(weights, record, step), lanes)
-            for token, block in enumerate(blocks):
-                inputs = dot.inputs(words, block, step)
+        tokens = [dot.inputs(words, block) for block in blocks]
+        for codes in self._steps(weights, record):
+            parts = dot.weights(codes, lanes)
+            for token, inputs in enumerate(map(next, tokens)):
                 pairs = zip(sums[token], parts, strict=True)
-                sums[token] = [dot.add(total, part, inputs) for total, part in pairs]
+                sums[token] = [self.isa.pin(dot.add(total, part, inputs)) for total, part in pairs]
         scales = self._scales(weights, record)
         return [
             Term(self._rescale(join([dot.finish(part) for part in parts]), words, block), scales)

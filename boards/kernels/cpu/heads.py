@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from ..builder import Buffer
+from ..launch import Memory
 from ..values import F32, Index, Value, const, fma
-from .launch import Memory
 from .rows import inverse_rms
 from .vectors import spans
 

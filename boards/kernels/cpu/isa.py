@@ -1,11 +1,13 @@
 """All that differs between instruction sets: register counts, and integer dot products."""
 
+import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
+from itertools import count
 
 from ..builder import Buffer
-from ..values import F16, F32, I8, I16, I32, Index, Type, Value, const, intrinsic
+from ..values import F16, F32, I8, I16, I32, Index, Type, Value, const, intrinsic, op
 from .vectors import join, split
 
 
@@ -23,8 +25,8 @@ class Dot(ABC):
         return split(codes, rows * self.step)
 
     @abstractmethod
-    def inputs(self, words: Buffer, block: Index, step: int) -> Value:
-        """One step's activations, repeated for each row."""
+    def inputs(self, words: Buffer, block: Index) -> Iterator[Value]:
+        """Each step's activations in turn, repeated for each row."""
 
     @abstractmethod
     def add(self, sums: Value, weights: Value, inputs: Value) -> Value: ...
@@ -48,8 +50,8 @@ class Avx2Words(Dot):
     def weights(self, codes: Value, rows: int) -> list[Value]:
         return [part.to(I16) for part in super().weights(codes, rows)]
 
-    def inputs(self, words: Buffer, block: Index, step: int) -> Value:
-        return words.load(block + step).splat(8).bitcast(I16)
+    def inputs(self, words: Buffer, block: Index) -> Iterator[Value]:
+        return (words.load(block + step).splat(8).bitcast(I16) for step in count())
 
     def add(self, sums: Value, weights: Value, inputs: Value) -> Value:
         return sums + _pmaddwd(weights, inputs)
@@ -60,8 +62,8 @@ class Avx2Nibbles(Dot):
 
     sums = I16[16]
 
-    def inputs(self, words: Buffer, block: Index, step: int) -> Value:
-        return words.load(block + step).splat(8).bitcast(I8)
+    def inputs(self, words: Buffer, block: Index) -> Iterator[Value]:
+        return (words.load(block + step).splat(8).bitcast(I8) for step in count())
 
     def add(self, sums: Value, weights: Value, inputs: Value) -> Value:
         return sums + intrinsic("llvm.x86.avx2.pmadd.ub.sw", self.sums, weights, inputs)
@@ -77,8 +79,10 @@ class NeonDot(Dot):
     sdot: str
     sums = I32[4]
 
-    def inputs(self, words: Buffer, block: Index, step: int) -> Value:
-        return words.load(block + step // 4 * 4, 4).shuffle([step % 4] * 4).bitcast(I8)
+    def inputs(self, words: Buffer, block: Index) -> Iterator[Value]:
+        for start in count(0, 4):
+            quads = words.load(block + start, 4)
+            yield from (quads.shuffle([step] * 4).bitcast(I8) for step in range(4))
 
     def add(self, sums: Value, weights: Value, inputs: Value) -> Value:
         return intrinsic(self.sdot, self.sums, sums, weights, inputs)
@@ -97,9 +101,10 @@ class NeonNibbles(Dot):
         first, second = (split(half, rows * 2) for half in split(codes, codes.type.lanes // 2))
         return [join(pair) for pair in zip(first, second, strict=True)]
 
-    def inputs(self, words: Buffer, block: Index, step: int) -> Value:
-        pairs = words.load(block + step // 4 * 4, 4).bitcast(I16)
-        return pairs.shuffle([step % 4 * 2] * 4 + [step % 4 * 2 + 1] * 4).bitcast(I8)
+    def inputs(self, words: Buffer, block: Index) -> Iterator[Value]:
+        for start in count(0, 4):
+            pairs = words.load(block + start, 4).bitcast(I16)
+            yield from (pairs.shuffle([n] * 4 + [n + 1] * 4).bitcast(I8) for n in range(0, 8, 2))
 
     def _products(self, weights: Value, inputs: Value) -> list[Value]:
         halves = zip(split(weights, 8), split(inputs, 8), strict=True)
@@ -145,23 +150,33 @@ class InstructionSet:
     """The tokens that a matrix product multiplies by each load of weights."""
     streams: int
     """The places in a matrix that a matrix-vector product reads at once."""
+    register: str
+    """The assembler constraint for a vector register."""
     q8: Dot
     q4: Dot
     widen_halves: Callable[[Value], Value] = _widen_halves
     """From the bits of f16 values, as i16, to f32."""
+
+    def pin(self, value: Value) -> Value:
+        """The same value, in a register here and now.
+
+        Without this LLVM reorders a block's integer sums until they no longer fit in registers.
+        """
+        operands = f'"", "={self.register},0" {value} : ({value.type}) -> {value.type}'
+        return op(f"llvm.inline_asm has_side_effects {operands}", value.type)
 
 
 def instruction_set(arch: str, features: Collection[str]) -> InstructionSet | None:
     """The best set for a CPU, or None if there are no kernels for it."""
     if arch == "x86_64":
         usable = {"avx2", "fma", "f16c"} <= set(features)
-        return InstructionSet(8, 12, 4, 4, Avx2Words(), Avx2Nibbles()) if usable else None
+        return InstructionSet(8, 12, int(os.environ.get('TK',4)), int(os.environ.get('ST',4)), 'x', Avx2Words(), Avx2Nibbles()) if usable else None
     if arch == "aarch64":
         q8, q4 = _neon("llvm.aarch64.neon", "smull", "saddlp", features)
-        return InstructionSet(4, 24, 4, 2, q8, q4)
+        return InstructionSet(4, 24, 4, 2, 'w', q8, q4)
     if "neon" in features:
         q8, q4 = _neon("llvm.arm.neon", "vmulls", "vpaddls", features)
-        return InstructionSet(4, 8, 2, 1, q8, q4, _widen_halves_armv7)
+        return InstructionSet(4, 8, 2, 1, 'w', q8, q4, _widen_halves_armv7)
     return None
 
 

@@ -23,12 +23,12 @@ from .formats import Format, weight_format
 from .heads import HEAD_LANES, Heads
 from .isa import InstructionSet, instruction_set
 from .keyvalues import POSITIONS, Cache, CacheFormat, KeyValues, Rows, WriteCache
-from .launch import STACK_BYTES
 from .packing import packed
 from .project import MatrixProduct, MatrixVector
 from .rows import Embed, Greedy, Normalize, Prepare, Row
 
 _MOST_THREADS = 8
+_STACK_BYTES = 28 << 10  # IREE allows a kernel 32 KiB.
 
 
 def cpu_kernels(profile: Profile, plan: WeightPlan) -> KernelSet | None:
@@ -82,7 +82,7 @@ class CpuKernels:
         weights = packed(op.matrices, op.gated, self.plan, format)
         operands = {"weights": weights, "bias": op.bias, "residual": op.residual}
         result, words = {"y": TensorType([tokens, op.width])}, row.blocks * format.input_words
-        if tokens == 1 and 4 * words <= STACK_BYTES:
+        if tokens == 1 and 4 * words <= _STACK_BYTES:
             return MatrixVector(*product, self.threads).launch(inputs | operands, result)[0]
         scratch = {"prepared": TensorType([tokens, words], DType.I32)}
         [operands["prepared"]] = Prepare(row, format).launch(inputs, scratch, tokens=tokens)

@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ..builder import Buffer, Var, local_array, loop
+from ..launch import Extents, Memory
 from ..maths import inverse_step, magnitude_bits
 from ..values import F32, I16, I32, Index, Type, Value, const, fma, maximum, minimum, select
 from .heads import HEAD_LANES, Heads
 from .isa import InstructionSet
-from .launch import Extents, Memory
 from .rows import PerToken
 from .vectors import (
     CACHE_LINE,

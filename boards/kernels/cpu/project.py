@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..builder import Var, ceil_div, local_array, loop, when, workgroup_id
+from ..launch import Extents, Memory, Program
 from ..maths import activate
 from ..values import F32, I8, I32, Index, Value, const, minimum
 from .formats import TILE, Format
 from .isa import InstructionSet
-from .launch import Extents, Memory, Program
 from .rows import Row
 from .vectors import CACHE_LINE, exp, join, load_padded, resize, split
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from ....export.quantize import BLOCK
 from ..builder import Buffer, Var, ceil_div, loop, workgroup_id
+from ..launch import Extents, Memory, Program
 from ..maths import magnitude_bits
 from ..values import (
     F32,
@@ -22,7 +23,6 @@ from ..values import (
     select,
 )
 from .formats import TILE, Format
-from .launch import Extents, Memory, Program
 from .vectors import load_padded, reduce, resize, spans
 
 _TOKENS_PER_WORKGROUP = 8

@@ -4,14 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 
-from ....export.shapes import Extent, TensorType
-from ....export.tensor import Tensor
-from ...dispatch import InPlace, Kernel, dispatch
-from ..builder import Binding, build_kernel
-from ..values import Index, Value, const
-
-STACK_BYTES = 28 << 10
-"""What a kernel's local arrays may take. IREE allows 32 KiB."""
+from ...export.shapes import Extent, TensorType
+from ...export.tensor import Tensor
+from ..dispatch import InPlace, Kernel, dispatch
+from .builder import CPU_PIPELINE, Binding, build_kernel
+from .values import Index, Value, const
 
 Memory = Mapping[str, Binding]
 Extents = Mapping[str, Value]
@@ -19,6 +16,10 @@ Extents = Mapping[str, Value]
 
 class Program(ABC):
     """A kernel. Subclasses are frozen dataclasses, so that equal ones are written only once."""
+
+    @property
+    def translation(self) -> str:
+        return CPU_PIPELINE
 
     @abstractmethod
     def workgroups(self, extents: Extents) -> Sequence[Index]: ...
@@ -33,7 +34,7 @@ class Program(ABC):
         results: Mapping[str, TensorType | None],
         **extents: Extent,
     ) -> tuple[Tensor, ...]:
-        """Operands that are None are left out. A result of None is that operand, written in place."""
+        """An operand of None is left out. A result of None is that operand, written in place."""
         tensors = {name: tensor for name, tensor in operands.items() if tensor is not None}
         names = (*tensors, *(name for name, type in results.items() if type))
         static = tuple((name, size) for name, size in extents.items() if isinstance(size, int))
@@ -69,4 +70,5 @@ def _write(
         lambda *scalars: program.workgroups(extents(scalars)),
         scalars=len(dynamic),
         bindings=len(names),
+        translation=program.translation,
     )
