@@ -84,14 +84,14 @@ class Session:
 class Transport(Closing):
     """A way to run `sh` commands on a device. Nothing that they start outlives it."""
 
-    def __init__(self, name: str, *, patience: int = 0) -> None:
+    def __init__(self, name: str, *, silence_seconds: int = 0) -> None:
         self.name = name
         self.token = secrets.token_hex(12)
         self.launcher: list[str] = []
         """The words that go before a program built for the device."""
         self.environment: dict[str, str] = {}
         """What emulation adds to the environment of every command."""
-        self._patience = patience
+        self._silence_seconds = silence_seconds
         self._guard: Process | None = None
         self._session: Session | None = None
         self._session_lock = threading.Lock()
@@ -160,7 +160,7 @@ class Transport(Closing):
         return b"".join(printed for printed, _ in pieces)
 
     def _start_guard(self) -> Session:
-        self._guard = self.start(script("guard", patience=self._patience))
+        self._guard = self.start(script("guard", silence=self._silence_seconds))
         greeting = b""
         for printed, _ in self._guard.output():
             greeting += printed

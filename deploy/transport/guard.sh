@@ -1,6 +1,6 @@
 # Lives as long as one connection, and leaves nothing of that connection on the device.
-# Given: $patience, the seconds to wait for a heartbeat (0: for ever), and $SKDEPLOY_SESSION,
-# which is in the environment of every process that the connection starts.
+# Given: $silence, the seconds without an answer after which the other side gives up (0: never),
+# and $SKDEPLOY_SESSION, which is in the environment of every process that the connection starts.
 trap '' HUP PIPE
 exec 2>/dev/null
 
@@ -34,9 +34,16 @@ finish() {
     exit 0
 }
 
-if [ "$patience" -gt 0 ]; then
-    { while sleep "$patience" && rm "$scratch/heartbeat"; do :; done; finish; } >/dev/null &
-fi
+# Heartbeats queue behind an upload, so we wait four times as long as the other side does.
+watch() {
+    missed=0
+    while [ $missed -lt 4 ]; do
+        sleep "$silence"
+        if rm "$scratch/heartbeat"; then missed=0; else missed=$((missed + 1)); fi
+    done
+    finish
+}
+if [ "$silence" -gt 0 ]; then watch >/dev/null & fi
 
 printf '%s\n' "$$" "$scratch" "$PWD"
 while read -r word && [ "$word" != end ]; do

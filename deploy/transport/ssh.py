@@ -12,8 +12,6 @@ from .ssh_config import resolve_route
 
 _POLL_SECONDS = 0.05
 _SECONDS_TO_CLOSE = 5
-# Heartbeats queue behind an upload, so the board waits longer for us than we do for it.
-_PATIENCE_FACTOR = 4
 _KILLED = 128 + 9
 
 
@@ -112,7 +110,7 @@ class SshTransport(Transport):
         self, device: str, *, accept_host_key: bool = False, password: str | None = None
     ) -> None:
         route = resolve_route(device)
-        super().__init__(device, patience=_PATIENCE_FACTOR * route[-1].silence_seconds)
+        super().__init__(device, silence_seconds=route[-1].silence_seconds)
         self._link = Link(route, accept_host_key=accept_host_key, password=password)
         try:
             self.session  # noqa: B018 (starts the guard, which answers our heartbeats)
