@@ -110,6 +110,7 @@ class DecoderSettings(Settings, frozen=True):
     mlp_bias: bool = False
     tie_word_embeddings: bool | None = None  # Left out: tied unless a different head is stored.
     architectures: tuple[str, ...] = ()
+    auto_map: dict[str, Any] = Field({})
 
     # transformers 4 writes the first two, and transformers 5 the third.
     rope_theta: Positive = 10_000.0
@@ -137,6 +138,11 @@ class DecoderSettings(Settings, frozen=True):
             raise ValueError("num_attention_heads must be a multiple of num_key_value_heads.")
         if self.head_size % 2 or not self.head_size:
             raise ValueError(f"head_dim must be even for RoPE, and is {self.head_size}.")
+        if "AutoModelForCausalLM" in self.auto_map:
+            raise ValueError(
+                "auto_map says that the model runs its own code, which is not read. "
+                "Remove auto_map if the model is an ordinary one of its model_type."
+            )
         for name in self.architectures:
             if "For" in name and not name.endswith(("ForCausalLM", "ForConditionalGeneration")):
                 raise ValueError(f"architectures names {name}, which does not generate text.")
@@ -176,7 +182,8 @@ class SlidingSettings(DecoderSettings, frozen=True):
                 f"layer_types lists {len(self.layer_types)} layers, "
                 f"but num_hidden_layers is {self.num_hidden_layers}."
             )
-        if self.sliding_window is None and any(map(self.slides, range(self.num_hidden_layers))):
+        listed = range(len(self.layer_types)) if self.layer_types else [0]
+        if self.sliding_window is None and any(map(self.slides, listed)):
             raise ValueError("some layers are sliding_attention, but there is no sliding_window.")
         return self
 

@@ -15,7 +15,7 @@ from .blocks import CODE_RANGE, Blocks, Floats, round_to_blocks
 WeightFormat = Literal["q8", "q4", "bf16", "f16", "f32"]
 
 _FLOAT_TYPES: dict[str, Any] = {"bf16": ml_dtypes.bfloat16, "f16": np.float16, "f32": np.float32}
-_LARGEST_SCALE = float(np.finfo(np.float16).max)
+_LARGEST_SCALE = float(np.finfo(np.float16).max) / 2  # Calibration may enlarge a scale.
 
 
 @dataclass(frozen=True)
@@ -42,19 +42,24 @@ class WeightPlan:
             raise ValueError(f"{parameter.name} is {format}, which has no blocks")
         if parameter.name in self.calibrated:
             return self.calibrated[parameter.name]
-        return round_to_blocks(load_checked(parameter, format), format)
+        return round_to_blocks(_read(parameter, format), format)
 
     def floats(self, parameter: Parameter) -> NDArray[Any]:
         """The matrix as bf16, f16 or f32."""
         format = self.format_of(parameter)
         if format not in _FLOAT_TYPES:
             raise ValueError(f"{parameter.name} is {format}, which is stored in blocks")
-        return load_checked(parameter, format).astype(_FLOAT_TYPES[format], copy=False)
+        return _read(parameter, format).astype(_FLOAT_TYPES[format], copy=False)
 
 
-def load_checked(parameter: Parameter, format: WeightFormat) -> Floats:
-    """The parameter as f32, provided that every weight is finite and fits the format."""
+def _read(parameter: Parameter, format: WeightFormat) -> Floats:
     values = parameter.read()
+    check_range(parameter, values, format)
+    return values
+
+
+def check_range(parameter: Parameter, values: Floats, format: WeightFormat) -> None:
+    """Refuses weights that are not finite, or too large for the format."""
     largest = float(np.maximum(values.max(initial=0), -values.min(initial=0)))
     if not np.isfinite(largest):
         raise SkdeployError(
@@ -66,7 +71,6 @@ def load_checked(parameter: Parameter, format: WeightFormat) -> Floats:
             f"{parameter.name} holds a weight of {largest:.3g}, which overflows {format}. "
             "Use --weights f32."
         )
-    return values
 
 
 def _largest_weight(format: WeightFormat) -> float:

@@ -1,0 +1,169 @@
+"""Quantise a language model to 4 bits, layer by layer, while it reads a sample of text.
+
+The text goes through twice, side by side: through the exact weights, and through those rounded so
+far. Each matrix is fitted to give the exact outputs from the disturbed inputs, and then rounded.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .. import ops
+from ..errors import SkdeployError
+from ..evaluate import evaluate
+from ..graph import Graph, is_composite, trace
+from ..language import AttentionSpec, HeadNorm, KVCache, LanguageModel, to_heads
+from ..ops import Rotation
+from ..ops.layers import EMBED, LINEAR
+from ..primitives import Parameter
+from ..progress import Progress
+from ..shapes import Array, DType, TensorType
+from ..tensor import Node, Tensor
+from .blocks import Blocks, Floats
+from .compensate import Rounder, round_with_search
+from .plan import check_range
+
+# A few thousand tokens give only rough correlations, so they are shrunk towards none: a little
+# for rounding, and more for fitting, which would otherwise learn the sample.
+_ROUNDING_SHRINKAGE = 0.1
+_FITTING_SHRINKAGE = 0.5
+
+# No input counts as weaker than this share of the mean. A tied head is also read row by row as
+# the embedding, where every column matters.
+_FLOOR = 0.01
+_TIED_FLOOR = 0.3
+
+# In some layers a passage's first token is hundreds of times the size of the others. No token
+# counts as larger than this many medians.
+_LARGEST_TOKEN = 5
+
+
+def calibrate(
+    model: LanguageModel, passages: NDArray[np.int32], progress: Progress
+) -> dict[str, Blocks]:
+    """q4 blocks for each of the model's matrices. `passages` holds ids, [count, length]."""
+    ids = np.concatenate([passages, passages]).ravel()
+
+    def forward(tokens: Tensor) -> Tensor:
+        cache = _Passages(model.attention, 2 * len(passages), passages.shape[1])
+        return model.logits(model.hidden(tokens, cache))
+
+    graph = trace(forward, TensorType([len(ids)], DType.I32))
+    calibration = _Calibration(graph, progress)
+    evaluate(graph, ids, observer=calibration.observe)
+    return calibration.blocks
+
+
+class _Passages(KVCache):
+    """Attention over passages of one length that lie end to end and do not see each other."""
+
+    def __init__(self, layers: Sequence[AttentionSpec], count: int, length: int) -> None:
+        super().__init__(layers, 0, count * length)
+        self.positions = ops.constant(np.tile(np.arange(length), count), DType.I32)
+        self.count = count
+
+    def attend(
+        self,
+        layer: int,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        *,
+        rotation: Rotation | None = None,
+        q_norm: HeadNorm | None = None,
+        k_norm: HeadNorm | None = None,
+    ) -> Tensor:
+        spec = self.layers[layer]
+
+        def batch(x: Tensor, norm: HeadNorm | None, rotation: Rotation | None) -> Tensor:
+            heads = to_heads(x, spec.head_dim, norm, rotation)
+            return heads.reshape(heads.shape[1], self.count, -1, spec.head_dim).transpose(
+                1, 0, 2, 3
+            )
+
+        operands = batch(q, q_norm, rotation), batch(k, k_norm, rotation), batch(v, None, None)
+        attended = ops.sdpa(*operands, scale=spec.scale, causal=True, window=spec.window)
+        return attended.transpose(0, 2, 1, 3).reshape(*q.shape)
+
+
+class _Inputs:
+    """The statistics of one tensor, shared by the matrices that read it."""
+
+    def __init__(self, exact: Floats, disturbed: Floats, floor: float) -> None:
+        norms = np.linalg.norm(exact, axis=1, keepdims=True)
+        limit = np.float32(_LARGEST_TOKEN * np.median(norms) or 1)
+        weights = 1 / np.maximum(norms, limit)
+        x = disturbed * weights
+        self.moments = x.T @ x
+        self.drift = ((exact - disturbed) * weights).T @ x
+        self.floor = floor * float(self.moments.diagonal().mean() or 1)
+        self.rounder = Rounder(self._shrunk(_ROUNDING_SHRINKAGE))
+
+    def fit(self, matrix: Floats) -> Floats:
+        """The matrix that best turns the disturbed inputs into the exact outputs."""
+        change = np.linalg.solve(self._shrunk(_FITTING_SHRINKAGE), (matrix @ self.drift).T)
+        return np.asarray(matrix + change.T, np.float32)
+
+    def _shrunk(self, shrinkage: float) -> Floats:
+        return self.moments + np.diag(shrinkage * self.moments.diagonal() + self.floor)
+
+
+class _Calibration:
+    """Quantises each matrix when the evaluation of the graph comes to it."""
+
+    def __init__(self, graph: Graph, progress: Progress) -> None:
+        self.blocks: dict[str, Blocks] = {}
+        self.progress = progress
+        self.matrices = _weights_of(graph, LINEAR)
+        self.tables = _weights_of(graph, EMBED)
+        self.total = len({*self.matrices.values(), *self.tables.values()})
+        self.head = graph.outputs[0].node
+        self.latest: tuple[Node, _Inputs] | None = None
+
+    def observe(self, node: Node, operands: Sequence[Array]) -> Array | None:
+        if node in self.tables:
+            self._embedding(self.tables[node], operands[1])
+        if node not in self.matrices:
+            return None
+        x, matrix, *bias = operands
+        exact, disturbed = np.split(x, 2)
+        blocks = self._linear(node, matrix, exact, disturbed)
+        if node is self.head:  # Nothing reads the logits, and they would take gigabytes.
+            return np.broadcast_to(np.float32(0), node.types[0].shape.static())
+        y = np.concatenate([exact @ matrix.T, disturbed @ blocks.dequantize(matrix.shape[1]).T])
+        return y + bias[0] if bias else y
+
+    def _embedding(self, parameter: Parameter, table: Floats) -> None:
+        check_range(parameter, table, "q4")
+        if parameter not in self.matrices.values():
+            self._keep(parameter, round_with_search(table))
+
+    def _linear(self, node: Node, matrix: Floats, exact: Floats, disturbed: Floats) -> Blocks:
+        parameter, source = self.matrices[node], node.operands[0].node
+        check_range(parameter, matrix, "q4")
+        if not (np.isfinite(exact).all() and np.isfinite(disturbed).all()):
+            raise SkdeployError(
+                f"The input of {parameter.name} is NaN or infinite on ordinary text, so the "
+                "weights before it are damaged. Use a checkpoint from before training diverged."
+            )
+        tied = parameter in self.tables.values()
+        if not self.latest or self.latest[0] is not source:
+            self.latest = source, _Inputs(exact, disturbed, _TIED_FLOOR if tied else _FLOOR)
+        inputs = self.latest[1]
+        # Fitting a head would change the embedding that is tied to it.
+        blocks = inputs.rounder.round(matrix if node is self.head else inputs.fit(matrix))
+        self._keep(parameter, blocks)
+        return blocks
+
+    def _keep(self, parameter: Parameter, blocks: Blocks) -> None:
+        self.blocks[parameter.name] = blocks
+        self.progress("Calibrating 4-bit weights", len(self.blocks), self.total)
+
+
+def _weights_of(graph: Graph, composite: str) -> dict[Node, Parameter]:
+    return {
+        node: weight
+        for node in graph.nodes
+        if is_composite(node.results[0], composite) and (weight := node.operands[1].parameter)
+    }
