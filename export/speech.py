@@ -2,16 +2,19 @@
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from . import ops
 from .checkpoint import Checkpoint
 from .errors import SkdeployError
+from .evaluate import evaluate
 from .graph import Graph, trace
 from .language import GrowingCache
 from .models.moonshine import Moonshine
 from .models.speech_model import SpeechModel
 from .models.whisper import Whisper
 from .quantize import WeightFormat, WeightPlan
-from .shapes import Dim, DType, TensorType
+from .shapes import Array, Dim, DType, TensorType
 from .tensor import Tensor
 
 SPEECH_FAMILIES: dict[str, Callable[[Checkpoint], SpeechModel]] = {
@@ -39,12 +42,19 @@ def plan_speech_weights(model: SpeechModel, format: WeightFormat) -> WeightPlan:
 
 
 def forward_graph(model: SpeechModel, ids: Sequence[int], start: int = 0) -> Graph:
-    """From samples to the restricted logits that follow each of `ids[start:]`."""
+    """From samples to the logits that follow each of `ids[start:]`."""
 
     def forward(samples: Tensor) -> Tensor:
         listen = model.listen_to(model.cross_cache(model.encode(samples)))
         cache = GrowingCache(model.attention, len(ids))
         hidden = model.hidden(ops.constant(ids, DType.I32), cache, listen)
-        return model.restrict(model.logits(hidden[start:]), cache.positions[start:])
+        return model.logits(hidden[start:])
 
     return trace(forward, TensorType([Dim("samples")]))
+
+
+def allowed_tokens(model: SpeechModel, start: int, count: int) -> Array:
+    """bool[count, vocabulary]: the tokens that may follow each position from `start`."""
+    zeros = np.zeros((count, model.vocab_size), np.float32)
+    graph = trace(lambda x: model.restrict(x, ops.arange(count) + start), TensorType(zeros.shape))
+    return np.asarray(evaluate(graph, zeros)[0] == 0)

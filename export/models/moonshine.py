@@ -10,6 +10,7 @@ from .. import ops
 from ..checkpoint import Checkpoint
 from ..language import AttentionSpec, KVCache
 from ..shapes import Extent
+from ..speech_usage import SAMPLE_RATE, Usage
 from ..tensor import Tensor, derive
 from .layers import ACTIVATIONS, Linear, Scope
 from .moonshine_encoder import Encoder, EncoderSettings
@@ -21,7 +22,7 @@ from .speech_layers import (
     generation_settings,
     token_tables,
 )
-from .speech_model import SAMPLE_RATE, Listen, StreamingModel, Usage
+from .speech_model import Listen, StreamingModel
 
 # The bound that Moonshine's model card gives against repetition.
 _TOKENS_PER_SECOND = 6.5

@@ -9,11 +9,11 @@ from pydantic import Field, model_validator
 from .. import ops
 from ..language import AttentionSpec
 from ..shapes import Extent
+from ..speech_usage import SAMPLE_RATE, Reach
 from ..tensor import Tensor, derive
 from .layers import Linear, Scope
 from .settings import Activation, Count, Positive, Settings
 from .speech_layers import MLP, Conv, Projections
-from .speech_model import SAMPLE_RATE, Reach
 
 _CONV_WIDTH = 5
 _STRIDE = 2

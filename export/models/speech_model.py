@@ -3,48 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
-from pydantic import BaseModel
-
 from .. import ops
 from ..language import AttentionSpec, KVCache
 from ..shapes import Extent
+from ..speech_usage import Usage
 from ..tensor import Tensor
-
-SAMPLE_RATE = 16_000
-RULED_OUT = -1e30
-"""Added to the logit of a token that may not be chosen. An infinite one would mean a fault."""
 
 Listen = Callable[[int, Tensor], Tensor]
 """Cross attention: a layer's index and its queries give [tokens, heads * head_dim]."""
-
-
-class Reach(BaseModel, frozen=True):
-    """How far a streaming encoder looks around a frame, in frames."""
-
-    frame_samples: int
-    front_end: int
-    """Earlier frames whose samples the convolutions read."""
-    back: int
-    """Earlier frames that a layer attends to."""
-    ahead: int
-    """Later frames that change the output, through all the layers."""
-
-
-class Usage(BaseModel, frozen=True):
-    """What a host must know to drive the model. A bundle's manifest stores it."""
-
-    prompt: tuple[int | None, ...]
-    """The decoder's first ids. None stands for a language that the model detects."""
-    languages: dict[str, int] = {}
-    """The id for each language code. It is the prompt's second."""
-    first_timestamp: int | None = None
-    """Ids from here on are not text, although the tokenizer would spell them."""
-    max_samples: int
-    """The longest piece of audio for one pass."""
-    tokens_per_second: float
-    """More than this is taken for a repetition loop."""
-    reach: Reach | None = None
-    """None for an encoder that needs the whole piece."""
 
 
 class SpeechModel(ABC):
@@ -57,6 +23,10 @@ class SpeechModel(ABC):
     """One for each decoder layer. Its cross attention has the same heads."""
     exact: Sequence[Tensor] = ()
     """Matrices of signal processing, which must not be quantised."""
+
+    @property
+    def cross_widths(self) -> list[int]:
+        return [spec.kv_heads * spec.head_dim for spec in self.attention for _ in "kv"]
 
     @abstractmethod
     def encode(self, samples: Tensor) -> Tensor:

@@ -8,11 +8,12 @@ from .. import ops
 from ..checkpoint import Checkpoint
 from ..language import AttentionSpec, KVCache
 from ..shapes import Extent
+from ..speech_usage import Usage
 from ..tensor import Tensor, weight
 from .layers import Scope
 from .settings import Activation, Count, Settings, Unsupported
 from .speech_layers import MLP, Conv, LayerNorm, Projections, feature_settings, token_tables
-from .speech_model import Listen, SpeechModel, Usage
+from .speech_model import Listen, SpeechModel
 from .whisper_mel import HOP, LogMel
 from .whisper_prompt import Prompt
 

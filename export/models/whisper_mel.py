@@ -6,8 +6,8 @@ import numpy as np
 
 from .. import ops
 from ..shapes import Array
+from ..speech_usage import SAMPLE_RATE
 from ..tensor import Tensor, weight
-from .speech_model import SAMPLE_RATE
 
 HOP = 160
 _WINDOW = 400

@@ -9,10 +9,12 @@ from pydantic import Field
 from ..checkpoint import Checkpoint
 from ..errors import SkdeployError
 from ..shapes import Array
+from ..speech_languages import language_id
 from .settings import Settings, Unsupported
 from .speech_layers import GENERATION, generation_settings
-from .speech_model import RULED_OUT
-from .whisper_languages import language_id
+
+# Finite, because an infinite logit is taken for a fault.
+_RULED_OUT = -1e30
 
 
 class Generation(Settings, frozen=True):
@@ -60,7 +62,7 @@ class Prompt:
         ]
         text = ~self._among(self._settings.suppress_tokens)
         allowed += [text & ~self._among(self._settings.begin_suppress_tokens), text]
-        return np.where(allowed, 0, RULED_OUT).astype(np.float32)
+        return np.where(allowed, 0, _RULED_OUT).astype(np.float32)
 
     def _among(self, tokens: Sequence[int]) -> Array:
         return np.isin(np.arange(self._vocab_size), tokens)

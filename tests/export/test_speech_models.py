@@ -8,9 +8,8 @@ import pytest
 from skdeploy.export.checkpoint import Checkpoint
 from skdeploy.export.errors import SkdeployError
 from skdeploy.export.evaluate import evaluate
-from skdeploy.export.models.speech_model import RULED_OUT
-from skdeploy.export.models.whisper_languages import language_id
-from skdeploy.export.speech import forward_graph, load_speech_model
+from skdeploy.export.speech import allowed_tokens, forward_graph, load_speech_model
+from skdeploy.export.speech_languages import language_id
 from tests.support import speech_checkpoints as speech
 
 CASES = [
@@ -32,12 +31,11 @@ def test_logits_and_tokens_are_those_of_transformers(family, case, tmp_path):
 
     # The restrictions make the model write its own prompt, unless a language was asked for.
     first = 2 if case.get("language") else 1
-    assert logits.argmax(-1).tolist()[first - 1 :] == ids[first:]
+    restricted = np.where(allowed_tokens(model, 0, len(logits)), logits, -np.inf)
+    assert restricted.argmax(-1).tolist()[first - 1 :] == ids[first:]
     expected = np.array(case["logits"])
     actual = logits[-len(expected) :, : expected.shape[1]]
-    allowed = actual > RULED_OUT / 2
-    assert allowed.mean() > 0.5
-    np.testing.assert_allclose(actual[allowed], expected[allowed], atol=1e-3)
+    np.testing.assert_allclose(actual, expected, atol=1e-3)
 
 
 @pytest.mark.parametrize("name", ["de", "DE", "German", "<|de|>", "de_AT", "de-CH"])

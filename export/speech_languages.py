@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from ..errors import SkdeployError
+from .errors import SkdeployError
 
 _NAMES = """
 af:afrikaans, am:amharic, ar:arabic, as:assamese, az:azerbaijani, ba:bashkir, be:belarusian,

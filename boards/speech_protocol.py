@@ -1,0 +1,54 @@
+"""What a speech module's `transcribe` entry takes and gives.
+
+    transcribe(request: tensor<?xi32>, *state) -> (logits: tensor<?xVxf32>, *state)
+
+The request holds `HEADER`, a request for `generate`, the samples, then any padding. Tokens are
+traced as `generate` traces them. Only a streaming model has a state: each decoder layer's cross
+keys and values, then each encoder layer's latest keys and values. All are [frames, width].
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..export.speech_usage import Reach
+from .protocol import Request
+
+TRANSCRIBE = "transcribe"
+FULL_SCALE = 1 << 23
+"""Samples travel as integers, so that one tensor on stdin can hold the whole request."""
+
+NO_STATE = "1x{width}xf32=0"
+"""The runner's `--input` for each part of the state when nothing is kept."""
+
+HEADER = ("decoding_words", "samples", "kept", "skip", "recent")
+
+
+@dataclass(frozen=True)
+class Resume:
+    """Where a streaming encoder takes up. Each count is in frames."""
+
+    kept: int = 0
+    """The state's frames that later audio cannot change. The rest are encoded again."""
+    skip: int = 0
+    """Kept frames whose samples are sent again, for the convolutions."""
+    recent: int = 0
+    """Kept frames that the encoder attends to."""
+
+    @classmethod
+    def after(cls, frames: int, reach: Reach) -> "Resume":
+        """For a state that was made from this many whole frames."""
+        kept = max(frames - reach.ahead, 0)
+        return cls(kept, min(kept, reach.front_end), min(kept, reach.back))
+
+
+def encode_request(
+    decoding: Request, samples: NDArray[np.float32], resume: Resume
+) -> NDArray[np.int32]:
+    """`samples` start at frame `resume.kept - resume.skip`."""
+    fields = vars(resume) | {"decoding_words": decoding.words, "samples": len(samples)}
+    limit = 2**30
+    integers = np.rint(np.clip(samples * np.float32(FULL_SCALE), -limit, limit)).astype("<i4")
+    header = np.array([fields[name] for name in HEADER], "<i4")
+    return np.concatenate([header, np.frombuffer(decoding.encode(), "<i4"), integers])

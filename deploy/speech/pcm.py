@@ -1,0 +1,115 @@
+"""Uncompressed audio on a pipe: raw 16 kHz 16-bit PCM, or WAV that is still being written."""
+
+import io
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import soundfile
+from numpy.typing import NDArray
+
+from ...export.errors import SkdeployError
+from ...export.speech_usage import SAMPLE_RATE
+
+Samples = NDArray[np.float32]
+
+_READ_BYTES = 1 << 16
+_SNIFFED_BYTES = 1 << 11
+_LONGEST_HEADER = 1 << 20
+# Recorders cannot go back in a pipe to write the length, so they claim none, or about 2 GiB.
+_TRUSTED_LENGTHS = range(1, 0x7F00_0000)
+_SAMPLE_BYTES = {
+    **{"PCM_U8": 1, "ULAW": 1, "ALAW": 1, "PCM_16": 2},
+    **{"PCM_24": 3, "PCM_32": 4, "FLOAT": 4, "DOUBLE": 8},
+}
+_CONTAINER = re.compile(
+    rb"RIF[FX]|RF64|riff|fLaC|OggS|ID3[\2-\4]|FORM|caff|\.snd|#!AMR|\x1aE\xdf\xa3|....ftyp",
+    re.DOTALL,
+)
+_MP3_FRAME = re.compile(rb"\xff[\xe2\xe3\xf2\xf3\xfa\xfb]")
+_TEXT = re.compile(rb"[\t\n\r -~\x80-\xf4]{16,}")
+
+
+class Pipe:
+    """Gives what has arrived without waiting for more, and can look ahead."""
+
+    def __init__(self, stream: io.IOBase) -> None:
+        self._ahead = b""
+        # A thread that waits in stdin's buffered reader would abort Python's exit.
+        raw = getattr(stream, "raw", stream)
+        is_file = isinstance(raw, io.FileIO)
+        self._read = partial(os.read, raw.fileno()) if is_file else getattr(raw, "read1", raw.read)
+
+    def peek(self, count: int) -> bytes:
+        """The next `count` bytes; fewer only at the end."""
+        while len(self._ahead) < count and (more := self._read(_READ_BYTES)):
+            self._ahead += more
+        return self._ahead[:count]
+
+    def read(self, most: int = _READ_BYTES, /) -> bytes:
+        self.peek(1)
+        data, self._ahead = self._ahead[:most], self._ahead[most:]
+        return data
+
+
+@dataclass(frozen=True)
+class Layout:
+    rate: int = SAMPLE_RATE
+    channels: int = 1
+    subtype: str = "PCM_16"
+    length: int | None = None
+    """In bytes; None for all that comes."""
+
+    def blocks(self, pipe: Pipe) -> Iterator[Samples]:
+        """[frames, channels], as they arrive."""
+        frame, left = self.channels * _SAMPLE_BYTES[self.subtype], self.length or np.inf
+        data = b""
+        while left and (more := pipe.read(int(min(left, _READ_BYTES)))):
+            left, data = left - len(more), data + more
+            whole = len(data) - len(data) % frame
+            if whole:
+                yield self._decode(data[:whole])
+            data = data[whole:]
+
+    def _decode(self, data: bytes) -> Samples:
+        layout = self.rate, self.channels, self.subtype, "LITTLE", "RAW"
+        with soundfile.SoundFile(io.BytesIO(data), "r", *layout) as sound:
+            return np.asarray(sound.read(dtype="float32", always_2d=True))
+
+
+def sniff(pipe: Pipe, name: str) -> Layout | None:
+    """Reads past any header. None, with nothing read, for a format that needs a real file."""
+    start = pipe.peek(_SNIFFED_BYTES)
+    if start[:4] + start[8:12] == b"RIFFWAVE":
+        return _wav_layout(pipe)
+    if _CONTAINER.match(start) or (_MP3_FRAME.match(start) and _describe(start)):
+        return None
+    if _TEXT.fullmatch(start) and b" " in start:
+        raise SkdeployError(f"{name} is text, not audio. Pipe in WAV, or 16 kHz 16-bit mono PCM.")
+    return Layout()
+
+
+def _wav_layout(pipe: Pipe) -> Layout | None:
+    end = 12
+    while end < _LONGEST_HEADER and len(chunk := pipe.peek(end + 8)[end:]) == 8:
+        end, size = end + 8, int.from_bytes(chunk[4:], "little")
+        if chunk[:4] == b"data":
+            sound = _describe(pipe.peek(end) + bytes(_SNIFFED_BYTES))
+            if sound is None or sound.subtype not in _SAMPLE_BYTES:
+                return None
+            pipe.read(end)
+            length = size if size in _TRUSTED_LENGTHS else None
+            return Layout(sound.rate, sound.channels, sound.subtype, length)
+        end += size + size % 2
+    return None
+
+
+def _describe(start: bytes) -> Layout | None:
+    try:
+        with soundfile.SoundFile(io.BytesIO(start)) as sound:
+            return Layout(sound.samplerate, sound.channels, sound.subtype)
+    except soundfile.LibsndfileError:
+        return None

@@ -1,0 +1,218 @@
+"""Speech to text: audio is cut into pieces, and the device decodes each."""
+
+import math
+import time
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from functools import lru_cache
+from itertools import takewhile
+from pathlib import Path
+
+from ...boards.protocol import Request
+from ...export.errors import SkdeployError
+from ...export.speech_languages import language_id
+from ...export.speech_usage import SAMPLE_RATE, Usage
+from ..deployment import Deployment
+from ..reply import Token
+from ..text.detokenizer import Detokenizer
+from ..text.tokenizer import Tokenizer
+from ..transport.base import Closing
+from .audio import Audio, Source
+from .device import Details, Listener
+from .pieces import Cutter, Piece
+from .transcript import Partial, Segment, Transcript
+
+PARTIAL_SAMPLES = 3 * SAMPLE_RATE // 10
+"""The least new audio between two partial results."""
+_SPARE_TOKENS = 8
+
+Event = Partial | Token | Segment
+
+
+def transcribe(
+    deployment: Deployment,
+    audio: Audio,
+    *,
+    language: str | None = None,
+    max_tokens: int | None = None,
+    threads: int | None = None,
+) -> Transcript:
+    """The text of a recording. The options are those of `Transcription`."""
+    with Transcription(
+        deployment, audio, language=language, max_tokens=max_tokens, partials=False, threads=threads
+    ) as transcription:
+        return transcription.result()
+
+
+def prompt_for(usage: Usage, language: str | None) -> list[int]:
+    """The prompt as far as it is known. A model that must detect the language adds the rest."""
+    prompt = list(usage.prompt)
+    if language is not None and usage.languages:
+        prompt[1] = language_id(language, usage.languages)
+    elif language is not None and not _is_english(language):
+        raise SkdeployError(
+            f"This model has one language, so {language!r} cannot be chosen. Leave out "
+            "--language, or build a multilingual model such as openai/whisper-tiny."
+        )
+    return [token for token in takewhile(lambda x: x is not None, prompt) if token is not None]
+
+
+def _is_english(language: str) -> bool:
+    try:
+        return bool(language_id(language, {"en": 1}))
+    except SkdeployError:
+        return False
+
+
+@lru_cache(maxsize=2)
+def _load_tokenizer(folder: Path, bundle_id: str) -> Tokenizer:
+    """The id tells a bundle from one that was built later in the same folder."""
+    return Tokenizer(folder)
+
+
+class Transcription(Closing):
+    """Iterate over it for each piece's `Token`s and then its `Segment`. Closing stops the device.
+
+    With `partials`, a streaming model gives `Partial`s too while live audio arrives.
+    `max_tokens` bounds each piece; by default the piece's length does.
+    """
+
+    def __init__(
+        self,
+        deployment: Deployment,
+        audio: Audio,
+        *,
+        language: str | None = None,
+        max_tokens: int | None = None,
+        partials: bool = True,
+        threads: int | None = None,
+        measure_memory: bool = False,
+    ) -> None:
+        if max_tokens is not None and max_tokens < 1:
+            raise SkdeployError(f"max_tokens must be at least 1, not {max_tokens}.")
+        bundle = deployment.bundle
+        self._manifest, self._usage = bundle.manifest, Details.of(bundle).usage
+        self._prompt = prompt_for(self._usage, language)
+        self._max_tokens = max_tokens
+        self._tokenizer = _load_tokenizer(bundle.folder, bundle.id)
+        self._listener = Listener(deployment, threads=threads, measure_memory=measure_memory)
+        self._source = Source(audio)
+        self._partials = partials and self._source.live and self._usage.reach is not None
+        self._segments: list[Segment] = []
+        self._samples = 0
+        self._busy_s = self._decoding_s = 0.0
+        self._decode_steps = 0
+        self._first_token_s: float | None = None
+        self._failed = False
+        self._events = self._run()
+
+    @property
+    def peak_memory(self) -> int | None:
+        """The most that a runner has held, with `measure_memory`."""
+        return self._listener.peak_memory
+
+    def __iter__(self) -> Iterator[Event]:
+        return self._events
+
+    def close(self) -> None:
+        self._events.close()
+        self._source.close()
+
+    def result(self) -> Transcript:
+        """Wait for the rest of the audio. After `close`, the segments that were finished."""
+        for _ in self._events:
+            pass
+        if self._failed:
+            raise SkdeployError("This transcription ended in an error, so it has no result.")
+        seconds, decoding = self._samples / SAMPLE_RATE, self._decoding_s
+        return Transcript(
+            segments=self._segments,
+            audio_s=seconds,
+            first_token_s=self._first_token_s,
+            decode_tokens_per_s=self._decode_steps / decoding if self._decode_steps else None,
+            real_time_factor=self._busy_s / seconds if seconds else None,
+        )
+
+    def _run(self) -> Generator[Event, None, None]:
+        try:
+            with self._source, self._listener:
+                yield from self._listen()
+        except Exception:
+            self._failed = True
+            raise
+
+    def _listen(self) -> Iterator[Event]:
+        cutter = Cutter(self._usage.max_samples, live=self._source.live)
+        guessed_at = 0
+        for block in self._source:
+            self._samples += len(block)
+            for finished in cutter.add(block):
+                yield from self._decode(finished)
+            if not self._partials or self._source.behind:
+                continue
+            self._listener.stand_by()
+            if self._samples - guessed_at >= PARTIAL_SAMPLES and (piece := cutter.unfinished()):
+                guessed_at = self._samples
+                yield self._guess(piece)
+        for finished in cutter.finish():
+            yield from self._decode(finished)
+
+    def _request(self, piece: Piece) -> Request:
+        seconds = len(piece.samples) / SAMPLE_RATE
+        tokens = self._max_tokens or _SPARE_TOKENS + math.ceil(
+            seconds * self._usage.tokens_per_second
+        )
+        positions = min(len(self._usage.prompt) + tokens, self._manifest.max_positions)
+        return Request(self._prompt, positions - len(self._prompt))
+
+    def _is_text(self, token: int) -> bool:
+        timestamps = self._usage.first_timestamp or self._manifest.vocab_size
+        return token < timestamps and token not in self._manifest.stop_ids
+
+    def _guess(self, piece: Piece) -> Partial:
+        start = time.perf_counter()
+        ids = self._listener.decode_so_far(piece.samples, self._request(piece))
+        self._busy_s += time.perf_counter() - start
+        return Partial(self._tokenizer.decode(filter(self._is_text, ids)).strip())
+
+    def _decode(self, piece: Piece) -> Iterator[Event]:
+        request, detokenizer = self._request(piece), Detokenizer(self._tokenizer)
+        ids, given = list(request.prompt), len(self._usage.prompt)
+        times: list[float] = []
+        start, text, shown = time.perf_counter(), "", 0
+        with closing(self._listener.decode(piece.samples, request)) as tokens:
+            for token in tokens:
+                ids.append(token)
+                if len(ids) <= given:
+                    continue
+                times.append(time.perf_counter() - start)
+                text += detokenizer.add(token) if self._is_text(token) else ""
+                is_last = len(ids) == len(request.prompt) + request.max_tokens
+                if is_last or token in self._manifest.stop_ids:
+                    text += detokenizer.finish()
+                # Spaces are held back, so that the tokens' texts add up to the segment's.
+                yield Token(token, text.strip()[shown:])
+                shown = len(text.strip())
+        if not times:
+            raise SkdeployError("The runner ended without making a token. Run `skdeploy doctor`.")
+        self._count(times)
+        self._segments.append(self._segment(piece, ids[:given], ids[given:], text.strip()))
+        yield self._segments[-1]
+
+    def _count(self, times: list[float]) -> None:
+        self._first_token_s = self._first_token_s or times[0]
+        self._busy_s += times[-1]
+        self._decoding_s += times[-1] - times[0]
+        self._decode_steps += len(times) - 1
+
+    def _segment(self, piece: Piece, prompt: list[int], ids: list[int], text: str) -> Segment:
+        languages = (code for code, token in self._usage.languages.items() if token in prompt)
+        return Segment(
+            start_s=piece.start / SAMPLE_RATE,
+            end_s=(piece.start + len(piece.samples)) / SAMPLE_RATE,
+            text=text,
+            language=next(languages, None),
+            prompt_ids=prompt,
+            token_ids=ids,
+            finish_reason="stop" if ids[-1] in self._manifest.stop_ids else "length",
+        )
