@@ -104,9 +104,10 @@ def vulkan_devices(transport: Transport, runner: str) -> tuple[VulkanDevice, ...
 
 def deploy_release(store: Store, release: Release, bundle: Bundle, facts: Facts) -> Deployment:
     """The deployment of a release whose files are on the board, live or not."""
-    paths = {file.name: store.path(file) for file in _device_files(release, bundle)}
+    paths = {file.name: file.path for file in _device_files(release, bundle)}
     runner = release.runner if isinstance(release.runner, str) else store.path(release.runner)
-    return Deployment(bundle, store.transport, facts, runner, paths, f"{store.root}/cache")
+    cache_dir = f"{store.root}/cache"
+    return Deployment(bundle, store.transport, facts, runner, store.root, paths, cache_dir)
 
 
 def fetch_bundle(store: Store, release: Release) -> Bundle:
@@ -138,9 +139,11 @@ def _in_place(
 ) -> Deployment:
     facts = gather_facts(transport.run, str(bundle.folder))
     program = pick_runner(transport, facts, bundle.manifest.profile, runner, progress=progress)
-    paths = {name: str(bundle.folder / name) for name in bundle.device_files}
+    paths = {name: name for name in bundle.device_files}
     cache_dir = user_cache_path("skdeploy") / "devices" / transport.name
-    return Deployment(bundle, transport, facts, str(program), paths, str(cache_dir))
+    return Deployment(
+        bundle, transport, facts, str(program), str(bundle.folder), paths, str(cache_dir)
+    )
 
 
 def _live_release(store: Store, bundle: Bundle, follow_rollback: bool) -> Release:

@@ -14,10 +14,10 @@ from numpy.typing import NDArray
 from ..boards.checks import Problem
 from ..boards.facts import Facts
 from ..export.errors import SkdeployError
-from .bundle import MODULE, PARAMETERS, Bundle
+from .bundle import MODULE, PARAMETERS, Bundle, read_manifest
 from .invocation import Invocation
 from .runners import device_flags
-from .transport import Transport
+from .transport import LocalTransport, Transport
 from .transport.base import Closing
 
 
@@ -29,8 +29,10 @@ class Deployment(Closing):
     transport: Transport
     facts: Facts
     runner: str
+    folder: str
+    """Where the runner starts. IREE takes an `@` in a module's path for a separator."""
     paths: dict[str, str]
-    """Where each of the bundle's device files lies on the device."""
+    """Each of the bundle's device files, relative to `folder`."""
     cache_dir: str
     """Persists on the device, shared by its bundles. It may be missing or read-only."""
     warnings: list[Problem] = field(default_factory=list)
@@ -56,6 +58,7 @@ class Deployment(Closing):
 
         At most one input may read `@/dev/stdin`. Measuring memory costs some speed.
         """
+        self._refuse_if_rebuilt()
         parameters = self.paths.get(PARAMETERS)
         command = [
             self.runner,
@@ -67,7 +70,9 @@ class Deployment(Closing):
             *(f"--input={value}" for value in inputs),
             *(f"--output={value}" for value in outputs),
         ]
-        return Invocation(self.transport, command, measure_memory=measure_memory)
+        return Invocation(
+            self.transport, command, folder=self.folder, measure_memory=measure_memory
+        )
 
     def call(
         self, function: str, arrays: Sequence[NDArray[Any]], *, threads: int | None = None
@@ -91,6 +96,13 @@ class Deployment(Closing):
 
     def close(self) -> None:
         self.transport.close()
+
+    def _refuse_if_rebuilt(self) -> None:
+        """A board keeps the files of a release that is in use; a bundle's own folder does not."""
+        if isinstance(self.transport, LocalTransport) and (
+            read_manifest(self.bundle.folder).id != self.bundle.manifest.id
+        ):
+            raise SkdeployError(f"{self.bundle.folder} was built again while in use. Start anew.")
 
     def _result_count(self, function: str) -> int:
         entries = self.bundle.manifest.entries

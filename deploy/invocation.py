@@ -37,7 +37,12 @@ class Invocation(Closing):
     """A runner on the device. Closing this, or losing the link, ends that process."""
 
     def __init__(
-        self, transport: Transport, command: Sequence[str], *, measure_memory: bool = False
+        self,
+        transport: Transport,
+        command: Sequence[str],
+        *,
+        folder: str = ".",
+        measure_memory: bool = False,
     ) -> None:
         self.peak_memory: int | None = None
         """The runner's peak resident bytes so far, if it was started with `measure_memory`."""
@@ -47,7 +52,8 @@ class Invocation(Closing):
         self._messages: deque[str] = deque(maxlen=_KEPT_MESSAGES)
         self._closed = False
         pipe = f"{transport.session.scratch_dir}/stdin.{secrets.token_hex(6)}"
-        watched = script("invoke", pipe=pipe, sample=_SAMPLE_SECONDS if measure_memory else "")
+        sample = _SAMPLE_SECONDS if measure_memory else ""
+        watched = script("invoke", folder=folder, pipe=pipe, sample=sample)
         self._process = transport.start(f"set -- {transport.program_line(command)}\n{watched}")
 
     def send(self, data: bytes) -> None:

@@ -56,8 +56,8 @@ def _lavapipe_environment(subgroup_size: int) -> dict[str, str]:
         )
     width = os.environ.get("LP_NATIVE_VECTOR_WIDTH") or str(subgroup_size * _LANE_BITS)
     return {
-        "VK_DRIVER_FILES": str(manifest),
-        "VK_ICD_FILENAMES": str(manifest),
+        "VK_DRIVER_FILES": str(manifest.absolute()),
+        "VK_ICD_FILENAMES": str(manifest.absolute()),
         "LP_NATIVE_VECTOR_WIDTH": width,
     }
 
@@ -73,7 +73,7 @@ def _qemu_launcher(profile: Profile) -> list[str]:
     fitting = (name for name, has in cpus.items() if has.issuperset(profile.cpu_features))
     launcher = [qemu, "-cpu", os.environ.get("QEMU_CPU") or next(fitting, "max")]
     if sysroot := find_sysroot(profile.arch):
-        launcher += ["-L", str(sysroot)]
+        launcher += ["-L", str(sysroot.absolute())]
     return launcher
 
 

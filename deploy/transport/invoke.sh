@@ -1,10 +1,10 @@
-# Runs "$@" until it ends or our stdin closes. Without a pty, nothing else would stop it.
+# Runs "$@" in $folder until it ends or our stdin closes. Without a pty, nothing else stops it.
 # Given: $pipe, a free path, and $sample, the seconds between readings of peak memory, or nothing.
 #
 # The runner opens /dev/stdin by name, which the SSH server's own pipe may not permit, so stdin
 # is passed on through a pipe of ours.
 ulimit -c 0 2>/dev/null
-mkfifo "$pipe" || exit
+cd "$folder" && mkfifo "$pipe" || exit
 exec 3<&0
 "$@" <"$pipe" 3<&- &
 runner=$!

@@ -1,0 +1,45 @@
+"""What the tests of pushing and running on a board share."""
+
+import subprocess
+import sys
+
+from skdeploy.boards.protocol import Request
+from skdeploy.deploy.connection import connect
+from skdeploy.deploy.generate import run_request
+from tests.support import checkpoints
+
+COMMAND = (sys.executable, "-m", "skdeploy.deploy.cli")
+
+
+def assert_answers(deployment):
+    """The deployment of a tiny f32 model gives transformers' tokens."""
+    case = checkpoints.reference(deployment.bundle.manifest.model_type)[0]
+    expected = list(case.token_ids[:6])
+    assert list(run_request(deployment, Request(case.prompt_ids, len(expected)))) == expected
+
+
+def assert_runs(bundle, device, **options):
+    with connect(bundle, device, **options) as deployment:
+        assert_answers(deployment)
+
+
+def skdeploy(*words, status=0):
+    done = subprocess.run([*COMMAND, *map(str, words)], capture_output=True, text=True, input="")
+    assert done.returncode == status, done.stderr
+    assert "Traceback" not in done.stderr
+    return done
+
+
+def flip_byte(path):
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+
+
+def truncate(path):
+    path.write_bytes(path.read_bytes()[:-1000])
+
+
+def stored(folder, bundle, name="model.vmfb"):
+    """Where a board whose remote folder is `folder` keeps one of a bundle's files."""
+    return folder / "files" / bundle.manifest.files[name].sha256 / name
