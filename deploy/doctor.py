@@ -17,10 +17,9 @@ from ..boards.recommend import profile_for, recommend_cpu_profile, recommend_gpu
 from ..export import ops
 from ..export.errors import SkdeployError
 from ..export.graph import trace
-from ..export.primitives import Parameter
 from ..export.progress import Progress, silent
 from ..export.shapes import TensorType
-from ..export.tensor import apply
+from ..export.tensor import weight
 from .build import build_functions
 from .bundle import MODULE, Bundle
 from .connection import vulkan_devices
@@ -110,10 +109,12 @@ def _examine(
 
 
 def _as_emulated(facts: Facts, transport: Transport, profile: Profile) -> Facts:
-    """The shell runs natively, so the features that it sees are not the emulated CPU's."""
+    """The shell runs natively, so the features and the libc that it sees are not the emulator's."""
     bits = 32 if profile.arch == "armv7" else 64
     cpu = " ".join(transport.launcher[:3])
-    return replace(facts, arch=profile.arch, bits=bits, cpu=cpu, cpu_features=())
+    return replace(
+        facts, arch=profile.arch, bits=bits, cpu=cpu, cpu_features=(), libc="emulated", glibc=None
+    )
 
 
 def _examine_runner(
@@ -140,17 +141,16 @@ def _examine_runner(
             diagnosis.problems += (replace(problem, fatal=False) for problem in found)
         if diagnosis.ok:
             progress("Running a small module", 0, 0)
-            _probe(transport, diagnosis, profile, runner)
+            with _noting_failure(diagnosis, "probe-not-built"):
+                _probe(transport, diagnosis, profile, runner)
 
 
 def _probe(transport: Transport, diagnosis: Diagnosis, profile: Profile, runner: str) -> None:
-    """Run a q8 product and a softmax, which between them use what a model's kernels use."""
+    """Run a q8 product and an exp, which use the instructions that a model's kernels use."""
     shape = (_PROBE_WIDTH, _PROBE_WIDTH)
     values = np.random.RandomState(0).normal(0, _PROBE_WIDTH**-0.5, shape).astype(np.float32)
-    weight = Parameter("weight", shape, lambda: values)
-    graph = trace(
-        lambda x: ops.softmax(ops.linear(x, apply(weight))), TensorType([1, _PROBE_WIDTH])
-    )
+    matrix = weight("matrix", values)
+    graph = trace(lambda x: ops.silu(ops.linear(x, matrix)), TensorType([1, _PROBE_WIDTH]))
     with tempfile.TemporaryDirectory() as folder:
         probe = build_functions({"probe": graph}, profile, output=folder, weights="q8")
         scratch = transport.session.scratch_dir

@@ -2,17 +2,21 @@
 
 import io
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..boards.protocol import Request
 from ..export.errors import SkdeployError
-from ..export.shapes import Array
 from .bundle import Bundle
 from .deployment import Deployment
 from .generate import run_request
 
 ANSWERS = "answers.npz"
+
+# Not export.shapes.Array: every run imports this module, and that one loads ml_dtypes.
+Array = NDArray[Any]
 
 
 class SelfTestError(SkdeployError):

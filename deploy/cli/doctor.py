@@ -96,7 +96,7 @@ def _system_rows(diagnosis: "Diagnosis") -> Iterator[tuple[str, str]]:
     big = f", {len(facts.big_cores)} of them big" if facts.big_cores != facts.cores else ""
     yield "Device", f"{diagnosis.device} ({facts.model})" if facts.model else diagnosis.device
     yield "CPU", facts.cpu
-    yield "Features", " ".join(facts.cpu_features) or "none found"
+    yield "Features", " ".join(facts.cpu_features) or "unknown"
     yield "Cores", f"{len(facts.cores)}{big}"
     yield "Userland", f"{facts.bits}-bit {facts.arch or facts.machine}, libc: {facts.libc}"
     yield "Kernel", f"{facts.kernel} {facts.machine}"

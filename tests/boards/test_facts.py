@@ -66,7 +66,7 @@ def test_a_folder_name_is_only_a_name(tmp_path, name):
     (tmp_path / name).mkdir()
     facts = gather_facts(shell(cwd=tmp_path), f"{name}/below")
     assert facts.folder.path == str(tmp_path.resolve() / name)
-    assert os.listdir(tmp_path) == [name]
+    assert list(tmp_path.iterdir()) == [tmp_path / name]
 
 
 def test_recorded_output():

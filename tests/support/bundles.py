@@ -10,7 +10,7 @@ from pathlib import Path
 
 from skdeploy.deploy.build import build
 from skdeploy.deploy.bundle import Bundle
-from tests.support import checkpoints
+from tests.support import checkpoints, speech_checkpoints
 
 
 @functools.cache
@@ -40,8 +40,9 @@ def tiny_bundle(family="llama", board="host", weights="f32", kernels=True, exter
         fcntl.flock(lock, fcntl.LOCK_EX)
         if folder.exists():
             return Bundle.open(folder)
+        source = speech_checkpoints if family in speech_checkpoints.FAMILIES else checkpoints
         return build(
-            checkpoints.tiny(family),
+            source.tiny(family),
             board,
             weights=weights,
             kernels=kernels,

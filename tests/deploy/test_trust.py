@@ -1,0 +1,122 @@
+"""The self test, `verify` and `bench`."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from skdeploy.deploy.bench import bench
+from skdeploy.deploy.bundle import MODULE, FileEntry
+from skdeploy.deploy.connection import connect
+from skdeploy.deploy.generate import score
+from skdeploy.deploy.selftest import ANSWERS, SelfTestError, centred, relative_error, self_test
+from skdeploy.deploy.verify import compare_logits, judge, verify
+from skdeploy.export.checkpoint import Checkpoint
+from skdeploy.export.errors import SkdeployError
+from skdeploy.export.language import reference_logits
+from skdeploy.export.models import load_model
+from tests.support import checkpoints
+from tests.support.bundles import copy_of, tiny_bundle
+from tests.support.command import skdeploy
+from tests.support.needs import need
+
+
+@pytest.fixture
+def miscomputing(tmp_path):
+    """A bundle whose hashes are right, and whose module has a few signs flipped."""
+    bundle = copy_of(tiny_bundle(), tmp_path / "wrong")
+    stored = Checkpoint.open(checkpoints.tiny()).parameter("model.norm.weight", (72,))
+    norm = stored.parameter.read()
+    module = bundle.folder / MODULE
+    flipped = np.concatenate([-norm[:8], norm[8:]])
+    assert norm.tobytes() in module.read_bytes()
+    module.write_bytes(module.read_bytes().replace(norm.tobytes(), flipped.tobytes()))
+    files = bundle.manifest.files | {MODULE: FileEntry.of(module)}
+    bundle.manifest.model_copy(update={"files": files}).write(bundle.folder)
+    return bundle.folder
+
+
+@pytest.mark.parametrize("weights", ["f32", "q8", "q4"])
+def test_a_good_device_passes_with_room_to_spare(weights):
+    bundle = tiny_bundle(weights=weights)
+    with connect(bundle, check=False) as deployment, np.load(bundle.folder / ANSWERS) as answers:
+        self_test(deployment)
+        assert verify(deployment).passed
+        logits = score(deployment, answers["prompt"].tolist(), answers["forced"].tolist())
+        assert relative_error(answers["logits"], centred(logits)) < answers["tolerance"] / 2
+
+
+def test_the_known_answer_is_the_references():
+    model = load_model(Checkpoint.open(checkpoints.tiny()))
+    with np.load(tiny_bundle().folder / ANSWERS) as answers:
+        ids = [*answers["prompt"], *answers["forced"]]
+        expected = centred(reference_logits(model, ids)[-3:])
+        np.testing.assert_allclose(answers["logits"], expected, atol=1e-4)
+
+
+def test_wrong_logits_stop_a_run_and_fail_verify(miscomputing, tmp_path):
+    with pytest.raises(SelfTestError, match=r"local failed the self test.*off by \d+%"):
+        connect(miscomputing)
+    result = skdeploy("verify", "--bundle", miscomputing, "--json", cwd=tmp_path, status=1)
+    report = json.loads(result.stdout)
+    assert not report["passed"] and len(report["failures"]) == 3
+    assert report["overall"]["first_divergence"] is not None
+
+
+def test_the_self_test_alone_catches_valhall4_on_subgroup_8(monkeypatch):
+    need("lavapipe")
+    bundle = tiny_bundle(board="valhall4")
+    with connect(bundle, "emulator", check=False) as deployment:
+        self_test(deployment)
+    monkeypatch.setenv("LP_NATIVE_VECTOR_WIDTH", "256")
+    with (
+        connect(bundle, "emulator", check=False) as deployment,
+        pytest.raises(SelfTestError, match="needs subgroup size 16"),
+    ):
+        self_test(deployment)
+
+
+def test_relative_error():
+    expected = np.array([3.0, 4.0, -np.inf])
+    assert relative_error(expected, np.array([3.0, 4.5, 0.0])) == pytest.approx(0.1)
+    assert relative_error(expected, np.array([3.0, np.nan, 0.0])) == np.inf
+    assert relative_error(expected, np.zeros(2)) == np.inf
+    assert relative_error(np.zeros(4), np.full(4, 1e-7)) < 0.01
+
+
+def test_the_figures_on_a_worked_example():
+    reference = np.log([[0.5, 0.3, 0.2], [0.75, 0.125, 0.125]])
+    device = np.log([[0.5, 0.3, 0.2], [0.25, 0.5, 0.25]])
+    case = compare_logits("example", reference, device)
+    assert (case.steps, case.top1, case.first_divergence) == (2, 0.5, 1)
+    assert case.kl == pytest.approx((0.75 * np.log(3) - 0.375 * np.log(2)) / 2)
+    assert case.min_cosine == pytest.approx(4.72289 / (2.95481 * 2.07944), abs=1e-5)
+    assert not judge([replace(case, cosine=1, kl=float("nan"))], "q4").passed
+
+
+def test_verify_takes_prompts_and_needs_the_right_checkpoint(tmp_path):
+    moved = copy_of(tiny_bundle(), tmp_path / "bundle", source=str(tmp_path / "gone"))
+    with connect(moved, check=False) as deployment:
+        with pytest.raises(SkdeployError, match="give --model"):
+            verify(deployment)
+        with pytest.raises(SkdeployError, match="not the checkpoint"):
+            verify(deployment, model=checkpoints.tiny("qwen2"))
+    options = ["--bundle", moved.folder, "--model", checkpoints.tiny(), "--steps", 5]
+    lines = skdeploy("verify", "it's [b]", *options, cwd=tmp_path).stdout.splitlines()
+    assert lines[1].split()[:3] == ["it's", "[b]", "5"] and lines[1].endswith("none")
+    assert lines[-1] == "Passed."
+
+
+def test_bench_reports_each_depth(tmp_path):
+    bundle = tiny_bundle()
+    options = ["--bundle", bundle.folder, "--depth", 900, "--depth", 8, "--tokens", 400]
+    report = json.loads(skdeploy("bench", *options, "--repeats", 1, "--json", cwd=tmp_path).stdout)
+    assert [row["depth"] for row in report["depths"]] == [8, 900] and not report["emulated"]
+    assert report["first_token_s"] > 0 and report["load_s"] >= 0
+    assert report["peak_memory_bytes"] > bundle.manifest.weight_bytes
+    row = report["depths"][1]
+    read = bundle.manifest.bytes_per_token + 1100 * bundle.manifest.cache_bytes_per_position
+    assert row["decode_gb_per_s"] == pytest.approx(row["decode_tokens_per_s"] * read / 1e9)
+    with connect(bundle) as deployment, pytest.raises(SkdeployError, match="limit of 2048"):
+        bench(deployment, depths=[2040])

@@ -1,0 +1,21 @@
+"""Running the command line as a user does."""
+
+import subprocess
+import sys
+
+SKDEPLOY = [sys.executable, "-m", "skdeploy.deploy.cli"]
+
+
+def skdeploy(*arguments, cwd=None, status=0):
+    """The finished process, which must have exited with `status` and shown no traceback."""
+    result = subprocess.run(
+        [*SKDEPLOY, *map(str, arguments)],
+        cwd=cwd,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        timeout=900,
+    )
+    assert result.returncode == status, result.stdout + result.stderr
+    assert "Traceback" not in result.stderr and "bug in skdeploy" not in result.stderr
+    return result
