@@ -13,8 +13,11 @@ from skdeploy.deploy.chat import Chat, ChatFullError
 from skdeploy.deploy.completion import generate
 from skdeploy.deploy.connection import connect
 from skdeploy.deploy.generate import run_request
+from skdeploy.deploy.push import push
 from skdeploy.export.errors import SkdeployError
-from tests.support.talking import eventually, lossless_bundle, runners_of
+from tests.support.needs import need
+from tests.support.servers import wait_until
+from tests.support.talking import assert_as_uncached, lossless_bundle, runners_of
 from tests.support.text_cases import TOOLS
 from tests.support.tiny_tokenizers import CHAT_TEMPLATE
 
@@ -31,21 +34,16 @@ REWRITING = CHAT_TEMPLATE.replace(
 def open_device(tmp_path):
     deployments = []
 
-    def open_device(family="llama", template=CHAT_TEMPLATE, **changes):
+    def open_device(family="llama", template=CHAT_TEMPLATE, device="local", **changes):
         bundle = lossless_bundle(
             family, tmp_path / f"bundle{len(deployments)}", template, **changes
         )
-        deployments.append(connect(bundle, check=False))
+        deployments.append(connect(bundle, device, check=False))
         return replace(deployments[-1], cache_dir=str(tmp_path / "it's a $(cache)"))
 
     yield open_device
     for deployment in deployments:
         deployment.close()
-
-
-def assert_as_uncached(deployment, result):
-    request = Request(result.prompt_ids, len(result.token_ids))
-    assert result.token_ids == list(run_request(deployment, request))
 
 
 def ask(deployment, prompt="Hello", system=SYSTEM, **options):
@@ -135,17 +133,6 @@ def test_a_budget_of_zero_writes_nothing(open_device):
     assert not Path(deployment.cache_dir).exists()
 
 
-def limit_file_size(deployment, monkeypatch, commands):
-    """Cut files off at 4 KB, as a full disk does, for the shell commands with this text."""
-    start = deployment.transport.start
-    limit = "trap '' XFSZ; ulimit -f 8\n"
-    monkeypatch.setattr(
-        deployment.transport,
-        "start",
-        lambda line: start(limit + line if commands in line else line),
-    )
-
-
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_cache_folder_that_cannot_be_made_costs_only_reuse(open_device, family):
     deployment = open_device(family)
@@ -157,17 +144,11 @@ def test_a_cache_folder_that_cannot_be_made_costs_only_reuse(open_device, family
     assert states(deployment) == []
 
 
-def test_a_full_disk_leaves_no_partial_entry(open_device, monkeypatch):
-    deployment = open_device()
-    limit_file_size(deployment, monkeypatch, ".part")
-    ask(deployment)
-    assert cached_files(deployment) == []
-
-
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_full_scratch_folder_fails_no_turn(open_device, monkeypatch, family):
     deployment = open_device(family)
-    limit_file_size(deployment, monkeypatch, "--function=")
+    start, limit = deployment.transport.start, "trap '' XFSZ; ulimit -f 8\n"  # Files end at 4 KB.
+    monkeypatch.setattr(deployment.transport, "start", lambda command: start(limit + command))
     with Chat(deployment, system=SYSTEM, max_tokens=8) as chat:
         for text in ("One", "Two"):
             assert say(chat, deployment, text).cached_tokens == 0
@@ -218,14 +199,13 @@ def test_the_next_runner_stands_by_and_may_die(open_device):
     deployment = open_device()
     with Chat(deployment, max_tokens=1500) as chat:
         chat.warm()
-        waiting = eventually(lambda: runners_of(deployment.bundle))
+        waiting = wait_until(lambda: runners_of(deployment.bundle), "a runner stands by")
         with chat.stream("One") as reply:
             next(iter(reply))
             assert set(runners_of(deployment.bundle)) <= set(waiting)
-        chat.reset()
     with Chat(deployment, max_tokens=8) as chat:
         say(chat, deployment, "One")
-        [runner] = eventually(lambda: runners_of(deployment.bundle))
+        [runner] = wait_until(lambda: runners_of(deployment.bundle), "a runner stands by")
         os.kill(runner, signal.SIGKILL)
         say(chat, deployment, "Two")
 
@@ -253,3 +233,43 @@ def test_a_prompt_past_the_limit_is_refused_with_both_numbers(open_device):
 def test_ids_that_the_module_cannot_take_are_refused(open_device, prompt, message):
     with pytest.raises(SkdeployError, match=message):
         list(run_request(open_device(), Request(prompt, 1)))
+
+
+@pytest.mark.parametrize(
+    ("profile", "tools"),
+    [("arm32", ["qemu-arm", "zig"]), ("valhall4", ["lavapipe"])],
+    ids=["arm32", "valhall4"],
+)
+def test_states_carry_over_on_the_other_runner_and_on_a_gpu(open_device, profile, tools):
+    need(*tools)
+    deployment = open_device(device="emulator", board=profile)
+    with Chat(deployment, max_tokens=2) as chat:
+        chat.send("One")
+        assert computed(say(chat, deployment, "Two")) <= len("Two") + TURN_MARKUP
+
+
+def test_reuse_on_a_board_over_ssh(board, tmp_path):
+    bundle = lossless_bundle("gemma3_text", tmp_path / "bundle")
+    push(bundle, board.device, remote_dir="it's here")
+    with connect(bundle, board.device, remote_dir="it's here") as deployment:
+        ask(deployment)
+    with (
+        connect(bundle, board.device, remote_dir="it's here") as deployment,
+        Chat(deployment, system=SYSTEM, max_tokens=8) as chat,
+    ):
+        for text in ("One", "Two"):
+            assert computed(say(chat, deployment, text)) <= len(text) + TURN_MARKUP
+        assert len(cached_files(deployment, "*.npy")) == 1
+
+
+@pytest.mark.parametrize("options", ["size=32k", "ro"])
+def test_a_board_whose_cache_disk_is_full_or_read_only(new_board, tmp_path, options):
+    board, bundle = new_board("dropbear"), lossless_bundle("llama", tmp_path / "bundle")
+    remote_dir = str(board.home / "models")
+    push(bundle, board.device, remote_dir=remote_dir)
+    with (
+        board.mounted(options) as (there, here),
+        connect(bundle, board.device, remote_dir=remote_dir) as deployment,
+    ):
+        ask(replace(deployment, cache_dir=there))
+        assert [path for path in here.rglob("*") if path.is_file()] == []

@@ -18,7 +18,7 @@ from skdeploy.deploy.connection import connect
 from skdeploy.deploy.text.prompt import Prompter
 from skdeploy.deploy.text.tool_calls import ToolCall
 from tests.support import checkpoints
-from tests.support.talking import SCRIPTED_LIMIT, eventually, runners_of, scripted_bundle
+from tests.support.talking import SCRIPTED_LIMIT, runners_of, scripted_bundle
 from tests.support.text_cases import TOOLS
 from tests.support.tiny_tokenizers import END_OF_TURN, EOS
 
@@ -224,4 +224,4 @@ def test_a_chat_on_a_terminal_survives_ctrl_c():
     finally:
         terminal.process.kill()
         os.close(terminal.fd)
-    eventually(lambda: not runners_of(scripted_bundle()))
+    assert runners_of(scripted_bundle()) == []

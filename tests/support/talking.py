@@ -7,7 +7,6 @@ import json
 import shutil
 import string
 import tempfile
-import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,8 +14,10 @@ import numpy as np
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models
 
+from skdeploy.boards.protocol import Request
 from skdeploy.deploy.build import build
 from skdeploy.deploy.bundle import Bundle, FileEntry
+from skdeploy.deploy.generate import run_request
 from tests.support import bundles, checkpoints
 from tests.support.tiny_tokenizers import CHAT_TEMPLATE, END_OF_TURN, EOS, SPECIAL_TOKENS
 
@@ -121,10 +122,6 @@ def runners_of(bundle):
     return found
 
 
-def eventually(condition):
-    """Wait for something that another process does."""
-    deadline = time.monotonic() + 30
-    while not (outcome := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-    return outcome
+def assert_as_uncached(deployment, result):
+    request = Request(result.prompt_ids, len(result.token_ids))
+    assert result.token_ids == list(run_request(deployment, request))
