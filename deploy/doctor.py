@@ -154,11 +154,13 @@ def _probe(transport: Transport, diagnosis: Diagnosis, profile: Profile, runner:
     with tempfile.TemporaryDirectory() as folder:
         probe = build_functions({"probe": graph}, profile, output=folder, weights="q8")
         scratch = transport.session.scratch_dir
-        paths = {MODULE: f"{scratch}/{MODULE}"}
-        transport.write(paths[MODULE], probe.folder / MODULE)
+        transport.write(f"{scratch}/{MODULE}", probe.folder / MODULE)
+        deployment = Deployment(
+            probe, transport, diagnosis.facts, runner, scratch, {MODULE: MODULE}, scratch
+        )
         diagnosis.runner_accepts_modules = False
         with _noting_failure(diagnosis, "runner-fails"):
-            self_test(Deployment(probe, transport, diagnosis.facts, runner, paths, scratch))
+            self_test(deployment)
             diagnosis.runner_accepts_modules = True
 
 

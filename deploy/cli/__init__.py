@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import io
 import os
 import select
 import signal
@@ -32,6 +33,8 @@ _DEBUG = "--debug"
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run one command and exit: 0 for success, 1 for an error, 2 for wrong usage."""
     words, debug = _take_debug(list(sys.argv[1:] if arguments is None else arguments))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # The locale may lack a name's characters.
     for ending in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(ending) == signal.SIG_DFL:  # nohup ignores SIGHUP
             signal.signal(ending, _unwind)
