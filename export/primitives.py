@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 
 from .errors import TraceError
-from .shapes import Array, Dim, DType, Extent, Shape, TensorType
+from .shapes import Array, DType, Extent, Shape, TensorType
 
 Resolver = Callable[[Extent], int]
 
@@ -357,17 +357,22 @@ class Reduce(Primitive):
 
 @dataclass(frozen=True)
 class Gather(Primitive):
-    """Indexes the operand's leading axes by the last axis of the indices, clamped into range."""
+    """Indexes the operand's first `axes` axes. Indices are clamped into range.
+
+    For several axes, the last axis of the indices holds the coordinates. For one there is no such
+    axis, because IREE cannot lower that spelling on dynamic shapes.
+    """
+
+    axes: int
 
     def infer(self, *operands: TensorType) -> TensorType:
         source, indices = operands
         if indices.dtype != DType.I32:
             raise TraceError(f"Indices must be i32, not {indices.dtype.value}.")
-        rest = source.shape[indices.shape.fixed(-1) :]
-        assert not any(isinstance(extent, Dim) for extent in rest), "ops.take indexes those too"
-        return TensorType((*indices.shape[:-1], *rest), source.dtype)
+        points = indices.shape if self.axes == 1 else indices.shape[:-1]
+        return TensorType((*points, *Shape(source.shape[self.axes :]).static()), source.dtype)
 
     def evaluate(self, size: Resolver, *operands: Array) -> Array:
         source, indices = operands
-        clamped = np.clip(indices, 0, np.array(source.shape[: indices.shape[-1]]) - 1)
-        return np.asarray(source[tuple(np.moveaxis(clamped, -1, 0))])
+        clamped = np.clip(indices, 0, np.array(source.shape[: self.axes]).squeeze() - 1)
+        return np.asarray(source[clamped if self.axes == 1 else tuple(np.moveaxis(clamped, -1, 0))])

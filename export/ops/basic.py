@@ -162,7 +162,8 @@ def pad(x: Tensor, before: Extent, after: Extent, axis: int = 0) -> Tensor:
 
 def gather_points(x: Tensor, coordinates: Sequence[Tensor]) -> Tensor:
     """NumPy's `x[coordinates]`, for indices of one shape into the leading axes."""
-    return apply(p.Gather(), x, stack(coordinates, -1))
+    indices = coordinates[0] if len(coordinates) == 1 else stack(coordinates, -1)
+    return apply(p.Gather(len(coordinates)), x, indices)
 
 
 def take(x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
