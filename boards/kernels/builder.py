@@ -195,7 +195,7 @@ def ceil_div(count: Index, size: int) -> Index:
 
 
 @contextmanager
-def _function() -> Iterator[list[str]]:
+def open_function() -> Iterator[list[str]]:
     function = Function()
     opened, variables = FUNCTION.set(function), _VARIABLES.set([])
     try:
@@ -220,9 +220,9 @@ def build_kernel(
     """
     indices = [Value(f"%scalar{n}", INDEX) for n in range(scalars)]
     buffers = [Binding(f"%binding{n}") for n in range(bindings)]
-    with _function() as counting:
+    with open_function() as counting:
         counts = [as_value(count) for count in [*workgroups(*indices), 1, 1][:3]]
-    with _function() as lines:
+    with open_function() as lines:
         body(*indices, *buffers)
     workload = [f"{index}: index" for index in indices]
     arguments = ", ".join(workload + [f"{buffer.name}: !stream.binding" for buffer in buffers])

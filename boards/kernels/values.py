@@ -268,7 +268,7 @@ def minimum(left: Operand, right: Operand) -> Value:
 def fma(left: Operand, right: Operand, addend: Operand) -> Value:
     """`left * right + addend`, rounded once."""
     a, b, c = unify(left, right, addend)
-    return op(f"{'vector' if a.type.lanes else 'math'}.fma {a}, {b}, {c} : {a.type}", a.type)
+    return op(f"math.fma {a}, {b}, {c} : {a.type}", a.type)
 
 
 def math(name: str, value: Value) -> Value:

@@ -17,7 +17,7 @@ from ..builder import Buffer, Var, loop
 from ..maths import inverse_step, magnitude_bits
 from ..values import F32, I8, I16, I32, Index, Value, const, fma, maximum
 from .isa import Dot, InstructionSet
-from .vectors import join, reduce, round_to_int
+from .vectors import join, reduce, round_to_int, split
 
 TILE = 16
 _SCALE_BYTES = 2 * TILE
@@ -112,27 +112,36 @@ class Quantized(Format):
         largest = reduce(magnitude_bits(values), maximum).bitcast(F32)
         codes = round_to_int(values * inverse_step(largest, limit))
         scale = largest * (1 / limit)
-        words.store(at, codes.to(self.dot.activation).bitcast(I32))
+        # Picks each code's low bytes. IREE turns a truncation and a bitcast into slow shifts.
+        parts = codes.bitcast(self.dot.activation)
+        low = parts.shuffle(range(0, parts.type.lanes, parts.type.lanes // BLOCK))
+        words.store(at, low.bitcast(I32))
         words.store(at + self._code_words, scale.bitcast(I32))
         if self.bits == 4:
             offset = (reduce(codes) * -_NIBBLE_ZERO).to(F32) * scale
             words.store(at + self._code_words + 1, offset.bitcast(I32))
 
-    def _steps(self, weights: Buffer, record: Value) -> Iterator[Value]:
+    def _steps(self, weights: Buffer, record: Value) -> Iterator[list[Value]]:
+        """Each step's codes, in pieces of one group of one register's rows."""
+        size = self.isa.lanes * self.dot.group
         for at in range(_SCALE_BYTES, self.record_bytes, self._step_codes):
-            codes = weights.load(record + at, self._step_codes)
-            yield codes if self.bits == 8 else codes & 15
-            if self.bits == 4:
-                yield codes.shift_right_unsigned(4)
+            pieces = [
+                weights.load(record + (at + n), size) for n in range(0, self._step_codes, size)
+            ]
+            if self.bits == 8:
+                yield pieces
+            else:
+                yield [piece & 15 for piece in pieces]
+                yield [piece.shift_right_unsigned(4) for piece in pieces]
 
     def multiply(
         self, weights: Buffer, record: Value, words: Buffer, blocks: Sequence[Index]
     ) -> list[Term]:
-        dot, lanes = self.dot, self.isa.lanes
-        sums = [[const(0, dot.sums)] * (TILE // lanes) for _ in blocks]
+        dot, registers = self.dot, TILE // self.isa.lanes
+        sums = [[const(0, dot.sums)] * registers for _ in blocks]
         tokens = [dot.inputs(words, block) for block in blocks]
-        for codes in self._steps(weights, record):
-            parts = dot.weights(codes, lanes)
+        for pieces in self._steps(weights, record):
+            parts = [[*map(dot.widen, pieces[n::registers])] for n in range(registers)]
             for token, inputs in enumerate(map(next, tokens)):
                 pairs = zip(sums[token], parts, strict=True)
                 sums[token] = [self.isa.pin(dot.add(total, part, inputs)) for total, part in pairs]
@@ -200,13 +209,16 @@ class Floats(Format):
     def multiply(
         self, weights: Buffer, record: Value, words: Buffer, blocks: Sequence[Index]
     ) -> list[Term]:
-        sums = [Var(const(0, F32[TILE])) for _ in blocks]
+        lanes = self.isa.lanes
+        sums = [[Var(const(0, F32[lanes])) for _ in range(TILE // lanes)] for _ in blocks]
         for first in loop(0, BLOCK, 4):
             for column in (first + n for n in range(4)):
-                values = self._column(weights, record, column)
-                for total, block in zip(sums, blocks, strict=True):
-                    total.value = fma(values, words.load(block + column).bitcast(F32), total.value)
-        return [Term(total.value) for total in sums]
+                parts = split(self._column(weights, record, column), lanes)
+                for totals, block in zip(sums, blocks, strict=True):
+                    x = words.load(block + column).bitcast(F32)
+                    for total, part in zip(totals, parts, strict=True):
+                        total.value = self.isa.pin(fma(part, x, total.value))
+        return [Term(join([total.value for total in totals])) for totals in sums]
 
     def weight(self, weights: Buffer, record: Value, row: Value, column: Value) -> Value:
         return self._column(weights, record, column)[row]

@@ -3,11 +3,10 @@
 Both add a token's blocks in the same order, so they give it the same bits.
 """
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..builder import Var, ceil_div, local_array, loop, when, workgroup_id
+from ..builder import Buffer, Var, ceil_div, local_array, loop, when, workgroup_id
 from ..launch import Extents, Memory, Program
 from ..maths import activate
 from ..values import F32, I8, I32, Index, Value, const, minimum
@@ -16,7 +15,6 @@ from .isa import InstructionSet
 from .rows import Row
 from .vectors import CACHE_LINE, exp, join, load_padded, resize, split
 
-_PREFETCH_BYTES = int(os.environ.get("PF", 1024))
 _LARGEST_PIECE_BYTES = 1 << 20
 _TOKENS_PER_WORKGROUP = 64
 _TILES_PER_WORKGROUP = 2
@@ -107,9 +105,9 @@ class MatrixVector(Product):
     def run(self, memory: Memory, extents: Extents) -> None:
         format, streams, length = self.format, self._streams, self._run_length(self._streams)
         weights, first = memory["weights"].view(I8), workgroup_id(0) * (streams * length)
-        words, done = local_array(I32, self.token_words), local_array(F32, streams * TILE)
+        words = local_array(I32, self.token_words)
         for stream in loop(0, streams):
-            for line in loop(0, _PREFETCH_BYTES, CACHE_LINE):
+            for line in loop(0, self.isa.prefetch, CACHE_LINE):
                 weights.prefetch((first + stream * length) * self.tile_bytes + line)
         self.row.prepare(format, memory, 0, words)
         for step in loop(first, first + length):
@@ -118,12 +116,11 @@ class MatrixVector(Product):
             for block in loop(0, self.row.blocks):
                 for tile, total in zip(tiles, totals, strict=True):
                     record = tile * self.tile_bytes + block * format.record_bytes
-                    for line in range(0, format.record_bytes if _PREFETCH_BYTES else 0, CACHE_LINE):
-                        weights.prefetch(record + (_PREFETCH_BYTES + line))
+                    for line in range(0, format.record_bytes, CACHE_LINE):
+                        weights.prefetch(record + (self.isa.prefetch + line))
                     [term] = format.multiply(weights, record, words, [block * format.input_words])
                     total.value = term.added_to(total.value)
-            for stream, total in enumerate(totals):
-                done.store(stream * TILE, total.value)
+            done = _stored(totals)
             for turn in loop(0, streams):
                 self.finish(memory, done.load(turn * TILE, TILE), 0, step + turn * length)
 
@@ -149,9 +146,7 @@ class MatrixProduct(Product):
     def _multiply(self, memory: Memory, tile: Value, first: Value, stop: Value) -> None:
         format, count = self.format, self.isa.tokens
         weights, words = memory["weights"].view(I8), memory["prepared"].view(I32)
-        # The totals are in memory, which leaves the registers to the integer sums.
-        totals = local_array(F32, count * TILE)
-        totals.store(0, const(0, F32[count * TILE]))
+        totals = [Var(const(0, F32[TILE])) for _ in range(count)]
         rows = [minimum(first + n, stop - 1) * self.token_words for n in range(count)]
         # Each pass over this tile fetches one more cache line of each record of the next.
         ahead = self.tile_bytes + first // count * CACHE_LINE % format.record_bytes
@@ -159,7 +154,18 @@ class MatrixProduct(Product):
             record = tile * self.tile_bytes + block * format.record_bytes
             weights.prefetch(record + ahead)
             blocks = [row + block * format.input_words for row in rows]
-            for n, term in enumerate(format.multiply(weights, record, words, blocks)):
-                totals.store(n * TILE, term.added_to(totals.load(n * TILE, TILE)))
+            for total, term in zip(
+                totals, format.multiply(weights, record, words, blocks), strict=True
+            ):
+                total.value = term.added_to(total.value)
+        done = _stored(totals)
         for token in loop(first, minimum(first + count, stop)):
-            self.finish(memory, totals.load((token - first) * TILE, TILE), token, tile)
+            self.finish(memory, done.load((token - first) * TILE, TILE), token, tile)
+
+
+def _stored(totals: Sequence[Var]) -> Buffer:
+    """In memory, so that one copy of the epilogue can loop over them."""
+    done = local_array(F32, len(totals) * TILE)
+    for n, total in enumerate(totals):
+        done.store(n * TILE, total.value)
+    return done

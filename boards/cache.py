@@ -1,0 +1,86 @@
+"""The KV cache on a board: a buffer for each layer, written in place."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..export import ops
+from ..export.language import AttentionSpec, HeadNorm, KVCache, to_heads
+from ..export.ops import Rotation
+from ..export.ops.attend import merge_heads
+from ..export.primitives import Primitive
+from ..export.shapes import Extent, TensorType
+from ..export.tensor import Tensor, apply
+from .kernels.interface import CacheLayout, KernelSet, SelfAttention
+
+
+@dataclass(frozen=True)
+class WriteRows(Primitive):
+    """The first operand, with the second written over it from row `start`."""
+
+    start: Extent
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return operands[0]
+
+
+def cache_layout(spec: AttentionSpec, kernels: KernelSet | None) -> CacheLayout:
+    """The kernel's layout, or else one position a row: its keys, then its values."""
+    tuned = kernels.cache_layout(spec) if kernels else None
+    return tuned or CacheLayout(2 * spec.kv_heads * spec.head_dim, fixed_rows=spec.window or None)
+
+
+class InPlaceCache(KVCache):
+    def __init__(
+        self,
+        layers: Sequence[AttentionSpec],
+        past: Extent,
+        tokens: Extent,
+        buffers: Sequence[Tensor],
+        kernels: KernelSet | None,
+    ) -> None:
+        super().__init__(layers, past, tokens)
+        self.buffers = list(buffers)
+        self._kernels = kernels
+
+    def attend(
+        self,
+        layer: int,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        *,
+        rotation: Rotation | None = None,
+        q_norm: HeadNorm | None = None,
+        k_norm: HeadNorm | None = None,
+    ) -> Tensor:
+        spec, buffer = self.layers[layer], self.buffers[layer]
+        if self._kernels and self._kernels.cache_layout(spec):
+            qkv = ops.concatenate([q, k, v], 1)
+            op = SelfAttention(spec, qkv, buffer, self.past, rotation, q_norm, k_norm)
+            result, self.buffers[layer] = self._kernels.self_attention(op)
+            return result
+        added = ops.concatenate([merge_heads(to_heads(k, spec.head_dim, k_norm, rotation)), v], 1)
+        append = self._slide if spec.window else self._write
+        rows, mask, self.buffers[layer] = append(buffer, added)
+        halves = rows.reshape(-1, 2, spec.kv_heads, spec.head_dim).transpose(1, 2, 0, 3)
+        result = ops.sdpa(
+            to_heads(q, spec.head_dim, q_norm, rotation),
+            halves[:1],
+            halves[1:],
+            mask=mask,
+            scale=spec.scale,
+            causal=True,
+            window=spec.window,
+        )
+        return merge_heads(result)
+
+    def _write(self, buffer: Tensor, added: Tensor) -> tuple[Tensor, Tensor | None, Tensor]:
+        buffer = apply(WriteRows(self.past), buffer, added)
+        return buffer[: self.past + added.shape[0]], None, buffer
+
+    def _slide(self, buffer: Tensor, added: Tensor) -> tuple[Tensor, Tensor | None, Tensor]:
+        """The buffer holds the latest positions in order; before position 0 it holds garbage."""
+        rows = ops.concatenate([buffer, added])
+        written = ops.arange(rows.shape[0]) >= buffer.shape[0] - ops.size(self.past)
+        mask = ops.where(written, 0, float("-inf"))[None, None, None]
+        return ops.where(written[:, None], rows, 0), mask, rows[added.shape[0] :]

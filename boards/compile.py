@@ -1,0 +1,197 @@
+"""Compiling a model, or any traced graphs, into a module for one board."""
+
+import os
+import subprocess
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+
+from ..export.errors import SkdeployError
+from ..export.graph import Graph
+from ..export.language import LanguageModel
+from ..export.progress import Progress, silent
+from ..export.quantize import WeightPlan
+from .archive import write_archive
+from .decoder import Decoder
+from .flags import compiler_flags
+from .footprint import check_bindings, scratch_bytes, streamed_bytes
+from .host import DeviceTensor
+from .kernels.cpu import cpu_kernels
+from .kernels.interface import PREFILL_CHUNK
+from .kernels.vulkan import vulkan_kernels
+from .loop import add_generate
+from .lower import PARAMETER_SCOPE, Module
+from .profile import Profile
+
+MODULE_FILE, PARAMETERS_FILE = "model.vmfb", "model.irpa"
+
+_COMMON_FLAGS = (
+    "--iree-input-type=stablehlo",
+    # Either of these would keep a widened f32 copy of each narrow weight.
+    "--iree-opt-const-eval=false",
+    "--iree-opt-const-expr-hoisting=false",
+    "--iree-vm-bytecode-module-strip-source-map=true",
+)
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """A compiled module and what it needs on the board. Sizes are in bytes."""
+
+    module: Path
+    parameters: Path | None
+    compiler_version: str
+    flags: tuple[str, ...]
+    entries: dict[str, str]
+    weight_bytes: int
+    bytes_per_token: int = 0
+    """The weights that one decode step reads."""
+    cache_bytes_per_position: int = 0
+    cache_fixed_bytes: int = 0
+    scratch_bytes: int = 0
+    prefill_chunk: int = PREFILL_CHUNK
+    can_rewind: bool = False
+    """Whether a saved state serves for a prefix of its positions too."""
+
+
+def new_module(plan: WeightPlan, profile: Profile, *, kernels: bool) -> Module:
+    kernels_for = vulkan_kernels if profile.gpu else cpu_kernels
+    tuned = kernels_for(profile, plan) if kernels else None
+    return Module(plan, tuned, profile.gpu.max_binding_bytes if profile.gpu else None)
+
+
+def compile_language_model(
+    model: LanguageModel,
+    plan: WeightPlan,
+    stop_ids: Sequence[int],
+    profile: Profile,
+    folder: Path,
+    *,
+    kernels: bool = True,
+    external_weights: bool = False,
+    progress: Progress = silent,
+) -> Compiled:
+    """A module with the entry `generate`."""
+    progress("Tracing", 0, 0)
+    module = new_module(plan, profile, kernels=kernels)
+    decoder = Decoder(module, model.attention, model.hidden)
+    head = decoder.head(model.logits)
+    add_generate(decoder, head, stop_ids)
+    largest = decoder.largest_extents(model.max_positions)
+    check_bindings([decoder.prefill, decoder.decode, head], largest, profile)
+    compiled = compile_module(
+        module, profile, folder, external_weights=external_weights, progress=progress
+    )
+    return with_decoder_facts(compiled, decoder, head, model.max_positions)
+
+
+def with_decoder_facts(
+    compiled: Compiled, decoder: Decoder, head: Graph, max_positions: int
+) -> Compiled:
+    layouts = decoder.layouts
+    growing = [4 * x.row_words / x.positions_per_row for x in layouts if not x.fixed_rows]
+    return replace(
+        compiled,
+        bytes_per_token=streamed_bytes([decoder.decode, head]),
+        cache_bytes_per_position=round(sum(growing)),
+        cache_fixed_bytes=sum(4 * x.row_words * (x.fixed_rows or 0) for x in layouts),
+        scratch_bytes=scratch_bytes(
+            [decoder.prefill, head], decoder.largest_extents(max_positions)
+        ),
+        can_rewind=len(growing) == len(layouts),
+    )
+
+
+def compile_graphs(
+    graphs: Mapping[str, Graph],
+    plan: WeightPlan,
+    profile: Profile,
+    folder: Path,
+    *,
+    kernels: bool = True,
+    external_weights: bool = False,
+    progress: Progress = silent,
+) -> Compiled:
+    """A module with an entry for each graph. The graphs share their weights."""
+    module = new_module(plan, profile, kernels=kernels)
+
+    def call(graph: Graph, *arguments: DeviceTensor) -> list[DeviceTensor]:
+        return module.call(graph, arguments)
+
+    for name, graph in graphs.items():
+        prepared = module.prepare(graph)
+        check_bindings([prepared], {}, profile)
+        module.add_function(name, [x.type for x in graph.inputs], partial(call, prepared))
+    return compile_module(
+        module, profile, folder, external_weights=external_weights, progress=progress
+    )
+
+
+def compile_module(
+    module: Module,
+    profile: Profile,
+    folder: Path,
+    *,
+    external_weights: bool = False,
+    progress: Progress = silent,
+) -> Compiled:
+    """Writes the vmfb into `folder`, and the parameter archive if the weights are external."""
+    folder.mkdir(parents=True, exist_ok=True)
+    weights = module.parameters.values()
+    weight_bytes = sum(weight.type.nbytes for weight in weights)
+    flags = [*_COMMON_FLAGS, *_limit_flags(profile), *compiler_flags(profile)]
+    if weights and not external_weights:
+        flags.append(f"--iree-parameter-import={PARAMETER_SCOPE}={PARAMETERS_FILE}")
+        flags.append(f"--iree-parameter-import-maximum-size={weight_bytes}")
+    archive = folder / PARAMETERS_FILE
+    if weights:
+        write_archive(weights, archive, progress)
+    progress("Compiling", 0, 0)
+    run_compiler(module.text(), flags, folder / MODULE_FILE)
+    if not external_weights:
+        archive.unlink(missing_ok=True)
+    return Compiled(
+        folder / MODULE_FILE,
+        archive if weights and external_weights else None,
+        version("iree-base-compiler"),
+        tuple(flags),
+        module.entries,
+        weight_bytes,
+    )
+
+
+def _limit_flags(profile: Profile) -> list[str]:
+    if profile.gpu is None:
+        return []
+    # IREE binds a whole pool of weights at once, so the pools have to respect the limit too.
+    limit = profile.gpu.max_binding_bytes
+    return [f"--iree-stream-resource-max-{name}={limit}" for name in ("allocation-size", "range")]
+
+
+def run_compiler(text: str, flags: Iterable[str], output: Path) -> None:
+    """Runs iree-compile in `output`'s folder, in a process of its own so its memory goes back."""
+    from iree.compiler.tools.binaries import find_tool  # Slow to import; only builds need it.
+
+    if dump := os.environ.get("SKDEPLOY_DUMP_MLIR"):
+        Path(dump).write_text(text, encoding="utf-8")
+    command = [find_tool("iree-compile"), "-", *flags, "-o", output.name]
+    done = subprocess.run(
+        command,
+        input=text,
+        capture_output=True,
+        encoding="utf-8",
+        errors="replace",
+        cwd=output.parent,
+    )
+    if done.returncode < 0 and not done.stderr:
+        raise SkdeployError(
+            "IREE's compiler was killed, most likely for lack of memory. Try --external-weights."
+        )
+    if done.returncode:
+        report = "\n".join(line[:300] for line in done.stderr.splitlines()[:8])
+        raise SkdeployError(
+            f"IREE's compiler failed:\n{report}\n"
+            "Check the profile's compiler_flags. SKDEPLOY_DUMP_MLIR=FILE keeps its input."
+        )

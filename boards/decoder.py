@@ -1,0 +1,139 @@
+"""A decoder's prefill and decode steps over its in-place cache, as host code can call them."""
+
+from collections.abc import Callable, Sequence
+
+from ..export import ops
+from ..export.graph import Graph, trace
+from ..export.language import AttentionSpec
+from ..export.shapes import Dim, DType, Extent, TensorType
+from ..export.tensor import Tensor
+from .cache import InPlaceCache, cache_layout
+from .host import DeviceTensor, allocate, from_scalar
+from .kernels.builder import Var, ceil_div, loop
+from .kernels.interface import PREFILL_CHUNK, CacheLayout
+from .kernels.values import Index, Value, as_value, minimum
+from .lower import Module
+
+TOKENS, PAST = Dim("tokens"), Dim("past")
+
+
+class Decoder:
+    """Traces `hidden(tokens, cache, *context)` once for a chunk of tokens and once for one token.
+
+    `context` is what every step reads besides its cache, such as an encoder's keys and values.
+    """
+
+    def __init__(
+        self,
+        module: Module,
+        attention: Sequence[AttentionSpec],
+        hidden: Callable[..., Tensor],
+        context: Sequence[TensorType] = (),
+    ) -> None:
+        self.module = module
+        self.layouts = [cache_layout(spec, module.kernels) for spec in attention]
+        buffers = [layout.type(_rows_dim(layout)) for layout in self.layouts]
+
+        def step(tokens: Tensor, *rest: Tensor) -> list[Tensor]:
+            count = len(buffers)
+            cache = InPlaceCache(attention, PAST, tokens.shape[0], rest[:count], module.kernels)
+            return [hidden(tokens, cache, *rest[count:])[-1:], *cache.buffers]
+
+        def prepare(tokens: Extent) -> Graph:
+            return module.prepare(trace(step, TensorType([tokens], DType.I32), *buffers, *context))
+
+        self.prefill, self.decode = prepare(TOKENS), prepare(1)
+
+    def head(
+        self,
+        logits: Callable[[Tensor], Tensor],
+        restrict: Callable[[Tensor, Extent], Tensor] | None = None,
+    ) -> Graph:
+        """From the last token's hidden state to the greedy choice and the logits.
+
+        `restrict` is given the logits and that token's position, and changes only the choice.
+        """
+
+        def choose(hidden: Tensor) -> list[Tensor]:
+            scores = logits(hidden)
+            return [ops.greedy(restrict(scores, PAST - 1) if restrict else scores), scores]
+
+        return self.module.prepare(trace(choose, self.decode.outputs[0].type))
+
+    def largest_extents(self, positions: int) -> dict[Dim, int]:
+        """The steps' dynamic extents when the last chunk of `positions` is added."""
+        tokens = min(PREFILL_CHUNK, positions)
+        rows = {_rows_dim(x): -(-positions // x.positions_per_row) for x in self.layouts}
+        return {TOKENS: tokens, PAST: positions - tokens} | rows
+
+
+def _rows_dim(layout: CacheLayout) -> Dim:
+    return Dim(f"rows of {layout.positions_per_row}")
+
+
+def _rows(layout: CacheLayout, positions: Index) -> Index:
+    return layout.fixed_rows or as_value(ceil_div(positions, layout.positions_per_row))
+
+
+class Run:
+    """One sequence on the device. Each method writes host code where it is called."""
+
+    def __init__(
+        self, decoder: Decoder, capacity: Index, context: Sequence[DeviceTensor] = ()
+    ) -> None:
+        self._decoder, self._context = decoder, context
+        self._shapes = [allocate([_rows(x, capacity), x.row_words]) for x in decoder.layouts]
+        self._buffers = [Var(buffer.value) for buffer in self._shapes]
+        self.position = Var(as_value(0))
+        """How many positions the cache holds."""
+
+    def prefill(self, tokens: DeviceTensor) -> DeviceTensor:
+        """Adds one or more tokens, a chunk at a time, and gives the last one's hidden state."""
+        count = tokens.extents[0]
+        hidden = allocate(self._decoder.decode.outputs[0].shape.static())
+        last = Var(hidden.value)
+        for start in loop(0, count, PREFILL_CHUNK):
+            chunk = tokens.rows(start, minimum(count - start, PREFILL_CHUNK))
+            last.value = self._step(self._decoder.prefill, chunk).value
+        return hidden.holding(last.value)
+
+    def decode(self, token: Value) -> DeviceTensor:
+        """Adds one i32 token and gives its hidden state."""
+        return self._step(self._decoder.decode, from_scalar(token))
+
+    def choose(self, head: Graph, hidden: DeviceTensor) -> list[DeviceTensor]:
+        """Calls what `Decoder.head` gave."""
+        return self._decoder.module.call(head, [hidden], {PAST: self.position.value})
+
+    def restore(self, state: DeviceTensor, saved: Value, past: Value) -> None:
+        """Takes the first `past` positions from what `save` gave at `saved` positions."""
+        offset: Index = 0
+        for layout, variable, buffer in self._each_layer():
+            rows = _rows(layout, past)
+            words = state.rows(offset, rows * layout.row_words)
+            variable.value = buffer.with_rows(0, words.reshape([rows, layout.row_words])).value
+            offset += _rows(layout, saved) * layout.row_words
+        self.position.value = past
+
+    def save(self) -> DeviceTensor:
+        """Every layer's rows that are in use, end to end."""
+        counts = [_rows(layout, self.position.value) for layout in self._decoder.layouts]
+        words = [rows * x.row_words for rows, x in zip(counts, self._decoder.layouts, strict=True)]
+        state = allocate([sum(words, as_value(0))])
+        offset: Index = 0
+        for (_, _, buffer), rows, size in zip(self._each_layer(), counts, words, strict=True):
+            state = state.with_rows(offset, buffer.rows(0, rows).reshape([size]))
+            offset += size
+        return state
+
+    def _each_layer(self) -> list[tuple[CacheLayout, Var, DeviceTensor]]:
+        layers = zip(self._decoder.layouts, self._buffers, self._shapes, strict=True)
+        return [(layout, var, shape.holding(var.value)) for layout, var, shape in layers]
+
+    def _step(self, graph: Graph, tokens: DeviceTensor) -> DeviceTensor:
+        arguments = [tokens, *(buffer for _, _, buffer in self._each_layer()), *self._context]
+        hidden, *buffers = self._decoder.module.call(graph, arguments, {PAST: self.position.value})
+        for variable, buffer in zip(self._buffers, buffers, strict=True):
+            variable.value = buffer.value
+        self.position.value += tokens.extents[0]
+        return hidden

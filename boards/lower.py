@@ -1,0 +1,202 @@
+"""Lowering traced graphs to IREE's input for one board: StableHLO, kernels and host code."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+from ..export import primitives as p
+from ..export.emit import Emitter, Named, joined, quote
+from ..export.errors import SkdeployError
+from ..export.graph import Graph, parameters_of
+from ..export.quantize import WeightPlan
+from ..export.shapes import Dim, DType, Extent, Quotient, Shape, TensorType, unbound_dim
+from ..export.stored import store_matrices
+from .cache import WriteRows
+from .dispatch import Dispatch, InPlace
+from .fuse import use_kernels
+from .host import DeviceTensor, value_type
+from .kernels.builder import open_function
+from .kernels.interface import KernelSet
+from .kernels.values import I32, Index, Value, as_value, fresh_name, op, statement
+
+PARAMETER_SCOPE = "model"
+
+
+class Module:
+    """The text of one IREE module, and the weights that it refers to."""
+
+    def __init__(
+        self, plan: WeightPlan, kernels: KernelSet | None, max_binding_bytes: int | None
+    ) -> None:
+        self.plan, self.kernels, self.max_binding_bytes = plan, kernels, max_binding_bytes
+        self.entries: dict[str, str] = {}
+        """Each function's signature."""
+        self.parameters: dict[str, p.Parameter] = {}
+        self.executables: dict[str, str] = {}
+        self._graphs: list[Graph] = []
+        self._functions: list[str] = []
+
+    def prepare(self, graph: Graph) -> Graph:
+        """`graph` with the board's kernels and stored weights, ready for `call`."""
+        if self.kernels:
+            graph = use_kernels(graph, self.kernels, self.plan)
+        graph = store_matrices(graph, self.plan, max_bytes=self.max_binding_bytes)
+        self._graphs.append(graph)
+        self.parameters = parameters_of(self._graphs)
+        return graph
+
+    def call(
+        self, graph: Graph, arguments: Sequence[DeviceTensor], dims: Mapping[Dim, Index] = {}
+    ) -> list[DeviceTensor]:
+        """Inlines a prepared graph. `dims` gives the extents that no argument has as an axis."""
+        known, named = dict(dims), []
+        for tensor, argument in zip(graph.inputs, arguments, strict=True):
+            named.append(Named(argument.value.name, tensor.type))
+            for extent, value in zip(tensor.shape, argument.extents, strict=True):
+                if isinstance(extent, Dim):
+                    known.setdefault(extent, value)
+        emitter = _BoardEmitter(self, known)
+        return [emitter.on_device(result) for result in emitter.graph(graph, named)]
+
+    def add_function(
+        self, name: str, inputs: Iterable[TensorType], body: Callable[..., Sequence[DeviceTensor]]
+    ) -> None:
+        """Adds an entry, whose host code `body` writes, given a DeviceTensor for each input."""
+        if not (name.isascii() and name.isidentifier()) or name.startswith("_"):
+            raise SkdeployError(
+                f"{name!r} cannot name an entry. Use letters, digits and _, a letter first."
+            )
+        with open_function() as lines:
+            arguments = [
+                DeviceTensor.measure(Value(fresh_name(), value_type(t)), t) for t in inputs
+            ]
+            results = body(*arguments)
+        given, returned = (joined([x.type for x in side]) for side in (arguments, results))
+        self.entries[name] = f"({given}) -> ({returned})"
+        declared = joined([f"{x.value}: {x.type}" for x in arguments])
+        lines.append(f"return {joined([x.value for x in results])} : {returned}")
+        self._functions += [f"func.func @{name}({declared}) -> ({returned}) {{", *lines, "}"]
+
+    def text(self) -> str:
+        weights = [
+            f"util.global private {_global(name)} = "
+            f'#flow.parameter.named<"{PARAMETER_SCOPE}"::{quote(name)}> : {parameter.type}'
+            for name, parameter in self.parameters.items()
+        ]
+        return "\n".join([*weights, *self.executables.values(), *self._functions, ""])
+
+
+def _global(name: str) -> str:
+    return "@" + quote(f"weight.{name}")
+
+
+def _collapsed_groups(shape: Shape) -> list[list[int]]:
+    """Axes grouped so that the two sides of a reshape collapse to one shape."""
+    groups: list[list[int]] = []
+    units: list[int] = []
+    for run in p.static_runs(shape):
+        if Shape(shape[axis] for axis in run).volume == 1:
+            units = list(run)
+        else:
+            groups.append(list(run))
+        if run.stop < len(shape):
+            groups.append([*units, run.stop])
+            units = []
+    groups[-1] += units
+    return groups
+
+
+class _BoardEmitter(Emitter):
+    """Keeps extents on the host, and uses IREE's own ops where StableHLO's do not lower."""
+
+    def __init__(self, module: Module, dims: dict[Dim, Index]) -> None:
+        super().__init__()
+        self._module, self._dims = module, dims
+
+    def index(self, extent: Extent) -> Index:
+        if not isinstance(extent, Dim):
+            return extent
+        if extent not in self._dims:
+            total: Index = extent.offset
+            for atom, count in extent.terms:
+                if isinstance(atom, Quotient):
+                    total += self.index(atom.dividend) // atom.divisor * count
+                elif Dim(atom) in self._dims:
+                    total += self._dims[Dim(atom)] * count
+                else:
+                    raise unbound_dim(atom)
+            self._dims[extent] = total
+        return self._dims[extent]
+
+    def on_device(self, x: Named) -> DeviceTensor:
+        extents = tuple(map(self.index, x.type.shape))
+        return DeviceTensor(Value(x.name, value_type(x.type)), x.type, extents)
+
+    def write(self, text: str, type_: TensorType) -> Named:
+        return Named(op(text, value_type(type_)).name, type_)
+
+    def weight(self, parameter: p.Parameter) -> Named:
+        type_ = parameter.type
+        return self.shared(f"util.global.load {_global(parameter.name)} : {type_}", type_)
+
+    def size(self, extent: Extent) -> Named:
+        return self._from_extents([extent], TensorType((), DType.I32))
+
+    def sizes(self, extents: Sequence[Extent]) -> Named:
+        return self._from_extents(extents, TensorType([len(extents)], DType.I32))
+
+    def _from_extents(self, extents: Sequence[Extent], type_: TensorType) -> Named:
+        words = [as_value(self.index(extent)).to(I32) for extent in extents]
+        return self.write(f"tensor.from_elements {joined(words)} : {type_}", type_)
+
+    def _mixed(self, extents: Sequence[Extent]) -> str:
+        return (
+            f"[{joined([as_value(self.index(e)) if isinstance(e, Dim) else e for e in extents])}]"
+        )
+
+    def dynamic_reshape(self, x: Named, type_: TensorType) -> Named:
+        source = x.type.shape
+        groups, regrouped = _collapsed_groups(source), _collapsed_groups(type_.shape)
+        if len(groups) < len(source):
+            extents = [Shape(source[axis] for axis in group) for group in groups]
+            flat = [e.volume if e.is_static else e[e.dynamic_axes[0]] for e in extents]
+            middle = TensorType(flat, type_.dtype)
+            x = self.write(f"tensor.collapse_shape {x} {groups} : {x.type} into {middle}", middle)
+        if len(regrouped) < len(type_.shape):
+            shape = f"output_shape {self._mixed(type_.shape)}"
+            x = self.write(
+                f"tensor.expand_shape {x} {regrouped} {shape} : {x.type} into {type_}", type_
+            )
+        return x
+
+    def dynamic_slice(self, op: p.Slice, x: Named, type_: TensorType) -> Named:
+        bounds = " ".join(map(self._mixed, (op.starts, type_.shape, op.steps)))
+        return self.write(f"tensor.extract_slice {x}{bounds} : {x.type} to {type_}", type_)
+
+    def results(
+        self, op: p.Primitive, operands: Sequence[Named], types: Sequence[TensorType]
+    ) -> list[Named]:
+        if isinstance(op, Dispatch):
+            return self._dispatch(op, operands, types)
+        if isinstance(op, WriteRows):
+            buffer, rows = map(self.on_device, operands)
+            return [Named(buffer.with_rows(self.index(op.start), rows).value.name, types[0])]
+        return super().results(op, operands, types)
+
+    def _dispatch(
+        self, op: Dispatch, operands: Sequence[Named], types: Sequence[TensorType]
+    ) -> list[Named]:
+        name = op.kernel.name
+        self._module.executables[name] = op.kernel.mlir
+        scalars = [as_value(self.index(scalar)) for scalar in op.scalars]
+        results = [Named(fresh_name(), type_) for type_ in types]
+        given = ["index"] * len(scalars) + [self.on_device(x).sized for x in operands]
+        returned = [
+            (f"{operands[spec.operand]} as " if isinstance(spec, InPlace) else "")
+            + self.on_device(result).sized
+            for spec, result in zip(op.results, results, strict=True)
+        ]
+        workload = f"[{joined(scalars)}]" if scalars else ""
+        statement(
+            f"{joined(results)} = flow.dispatch @{name}::@{name}{workload}"
+            f"({joined([*scalars, *operands])}) : ({joined(given)}) -> ({joined(returned)})"
+        )
+        return results
