@@ -5,6 +5,7 @@ import re
 from ..export.errors import SkdeployError
 
 _DOCTOR = "`skdeploy doctor` names the profile that fits."
+_INSTRUCTION = f"the CPU lacks an instruction that the bundle uses (SIGILL). {_DOCTOR}"
 _MEMORY = "Use a shorter prompt, fewer --max-tokens or --weights q4, or stop other programs."
 _DAMAGE = "`skdeploy status` checks the files on a board; build or push again to repair them."
 _DEFAULT_RUNNER = "Leave out --runner and the profile's `runner` to get one that matches."
@@ -12,7 +13,8 @@ _DEFAULT_RUNNER = "Leave out --runner and the profile's `runner` to get one that
 # The first match wins. The patterns are the words of IREE's runtime, of ours, and of shells.
 _BY_MESSAGE = (
     (
-        r"version mismatch|signature mismatch|bytecode version|[Uu]nknown flag|not recognized",
+        r"version mismatch|signature mismatch|bytecode version|which this runner lacks"
+        r"|required import|[Uu]nknown flag|not recognized",
         f"it is of another version than the compiler that built the bundle. {_DEFAULT_RUNNER}",
     ),
     (
@@ -21,7 +23,7 @@ _BY_MESSAGE = (
     ),
     (
         r"RESOURCE_EXHAUSTED|OUT_OF_(DEVICE|HOST)_MEMORY|out of memory|[Cc]annot allocate memory"
-        r"|bad_alloc|failed to map segment",
+        r"|bad_alloc|failed to map segment|does not fit a 32-bit",
         f"it ran out of memory. {_MEMORY}",
     ),
     (
@@ -34,7 +36,7 @@ _BY_MESSAGE = (
         "permissions; a CPU profile needs neither.",
     ),
     (
-        r"HAL device .* not found or unavailable|another architecture",
+        r"HAL device .* not found or unavailable|module was built for",
         f"the bundle was built for another architecture or kind of device. {_DOCTOR}",
     ),
     (
@@ -45,13 +47,14 @@ _BY_MESSAGE = (
         r"error while loading shared libraries|GLIBC(XX)?_[\d.]+' not found",
         "a library that it needs is missing or too old. `--runner portable` needs none.",
     ),
-    (r"loading bytecode module|FlatBuffer|damaged|truncated", f"a file is damaged. {_DAMAGE}"),
+    (r"loading bytecode module|FlatBuffer|damaged|cut short", f"a file is damaged. {_DAMAGE}"),
+    (r"Illegal instruction|this CPU lacks", _INSTRUCTION),
 )
 # A shell reports death by a signal as 128 plus its number; these are Linux's.
 _BY_STATUS = {
     126: "it may not be executed. If its folder is mounted noexec, choose another --remote-dir.",
     127: f"it, or the C library that it was built for, is missing. {_DEFAULT_RUNNER}",
-    128 + 4: f"the CPU lacks an instruction that the bundle uses (SIGILL). {_DOCTOR}",
+    128 + 4: _INSTRUCTION,
     128 + 7: f"a file was truncated or could not be read (SIGBUS). {_DAMAGE}",
     128 + 9: "it was killed (SIGKILL), most often because the kernel ran out of memory; "
     f"`dmesg` tells. {_MEMORY}",

@@ -159,6 +159,8 @@ def test_a_runner_that_cannot_start_is_given_its_cause(old, tmp_path, monkeypatc
             "may not be executed": [str(plain)],
             "is missing": [str(tmp_path / "absent")],
         }.items():
-            with Invocation(deployment.transport, command) as invocation:
-                with pytest.raises(RunnerError, match=cause):
-                    invocation.wait()
+            with (
+                Invocation(deployment.transport, command) as invocation,
+                pytest.raises(RunnerError, match=cause),
+            ):
+                invocation.wait()

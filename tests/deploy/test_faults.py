@@ -161,9 +161,11 @@ def test_a_runner_that_is_killed_or_runs_out_of_memory(board, old):
             with pytest.raises(SkdeployError, match=r"killed \(SIGKILL\).*out of memory"):
                 list(read_tokens(old, invocation))
         board.profile.write_text("ulimit -v 1000000\n")
-        with deployment.start("generate", ["400000000xf32=1", "9xi32=1"], ["", ""]) as invocation:
-            with pytest.raises(SkdeployError, match=r"it ran out of memory. Use a shorter prompt"):
-                invocation.wait()
+        with (
+            deployment.start("generate", ["400000000xf32=1", "9xi32=1"], ["", ""]) as invocation,
+            pytest.raises(SkdeployError, match=r"it ran out of memory\. Use a shorter prompt"),
+        ):
+            invocation.wait()
         board.profile.write_text("")
         assert_answers(deployment)
 
@@ -194,9 +196,9 @@ def test_a_full_disk(busybox, old, tmp_path):
 
 @pytest.mark.parametrize(("option", "cause"), [("noexec", "noexec"), ("ro", "read-only")])
 def test_a_folder_that_cannot_hold_a_runner(busybox, old, option, cause):
-    with busybox.mounted(option) as (folder, _):
-        with pytest.raises(SkdeployError, match=f"{cause}.*--remote-dir"):
-            push(old, busybox.device, remote_dir=folder)
+    refused = pytest.raises(SkdeployError, match=f"{cause}.*--remote-dir")
+    with busybox.mounted(option) as (folder, _), refused:
+        push(old, busybox.device, remote_dir=folder)
 
 
 def test_two_pushes_at_once(board, old, new):
