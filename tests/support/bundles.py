@@ -15,6 +15,10 @@ from tests.support import checkpoints, speech_checkpoints
 
 @functools.cache
 def _root():
+    # Keeps the bundles between runs, for work on what only runs them.
+    if kept := os.environ.get("SKDEPLOY_TEST_BUNDLES"):
+        Path(kept).mkdir(exist_ok=True)
+        return Path(kept)
     run = os.environ.get("PYTEST_XDIST_TESTRUNUID")
     root = Path(tempfile.gettempdir(), f"skdeploy-bundles-{run or os.getpid()}")
     root.mkdir(exist_ok=True)
