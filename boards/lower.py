@@ -3,8 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from ..export import primitives as p
-from ..export.emit import Emitter, Named, joined, quote
-from ..export.errors import SkdeployError
+from ..export.emit import Emitter, Named, check_entry_name, joined, quote
 from ..export.graph import Graph, parameters_of
 from ..export.quantize import WeightPlan
 from ..export.shapes import Dim, DType, Extent, Quotient, Shape, TensorType, unbound_dim
@@ -60,10 +59,7 @@ class Module:
         self, name: str, inputs: Iterable[TensorType], body: Callable[..., Sequence[DeviceTensor]]
     ) -> None:
         """Adds an entry, whose host code `body` writes, given a DeviceTensor for each input."""
-        if not (name.isascii() and name.isidentifier()) or name.startswith("_"):
-            raise SkdeployError(
-                f"{name!r} cannot name an entry. Use letters, digits and _, a letter first."
-            )
+        check_entry_name(name)
         with open_function() as lines:
             arguments = [
                 DeviceTensor.measure(Value(fresh_name(), value_type(t)), t) for t in inputs

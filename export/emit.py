@@ -14,6 +14,7 @@ from .ops.basic import reshape_by_gather
 from .shapes import Array, Dim, DType, Extent, Quotient, Shape, TensorType, unbound_dim
 
 _SCALAR = TensorType((), DType.I32)
+_MOST_DECIMALS = 64
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,13 @@ def quote(text: str) -> str:
     return f'"{"".join(escaped)}"'
 
 
+def check_entry_name(name: str) -> None:
+    if not (name.isascii() and name.isidentifier()) or name.startswith("_"):
+        raise TraceError(
+            f"{name!r} cannot name an entry. Use letters, digits and _, a letter first."
+        )
+
+
 def joined(items: Sequence[object]) -> str:
     return ", ".join(map(str, items))
 
@@ -44,6 +52,8 @@ def types_of(values: Sequence[Named]) -> str:
 
 def literal(value: Array) -> str:
     """What stands inside `dense<...>`."""
+    if value.size > _MOST_DECIMALS and value.dtype != np.bool_:
+        return f'"0x{value.tobytes().hex()}"'
     if value.ndim:
         return f"[{joined([literal(np.asarray(row)) for row in value])}]" if value.size else ""
     if value.dtype == np.bool_:

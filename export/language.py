@@ -110,6 +110,15 @@ class GrowingCache(KVCache):
     def types(layers: Sequence[AttentionSpec], positions: Extent) -> list[TensorType]:
         return [TensorType([1, s.kv_heads, positions, s.head_dim]) for s in layers for _ in "kv"]
 
+    @staticmethod
+    def names(layers: Sequence[AttentionSpec], prefix: str, meaning: str) -> dict[str, str]:
+        """A name and a meaning for each of `tensors`."""
+        return {
+            f"{prefix}.{layer}.{part}": f"Layer {layer}'s {part}s, {meaning}."
+            for layer in range(len(layers))
+            for part in ("key", "value")
+        }
+
     def attend(
         self,
         layer: int,
