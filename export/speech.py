@@ -13,8 +13,11 @@ from .language import GrowingCache
 from .models.moonshine import Moonshine
 from .models.speech_model import SpeechModel
 from .models.whisper import Whisper
+from .ops.attend import merge_heads, split_heads
 from .quantize import WeightFormat, WeightPlan
 from .shapes import Array, Dim, DType, TensorType
+from .speech_usage import SAMPLE_RATE
+from .stablehlo import Entry
 from .tensor import Tensor
 
 SPEECH_FAMILIES: dict[str, Callable[[Checkpoint], SpeechModel]] = {
@@ -39,6 +42,53 @@ def load_speech_model(checkpoint: Checkpoint) -> SpeechModel:
 
 def plan_speech_weights(model: SpeechModel, format: WeightFormat) -> WeightPlan:
     return WeightPlan(format, formats={x.parameter.name: "f32" for x in model.exact if x.parameter})
+
+
+def speech_entries(model: SpeechModel) -> dict[str, Entry]:
+    """`encode` gives the cross cache, which `prefill` and `with_past` read at every step."""
+    layers = model.attention
+
+    def encode(samples: Tensor) -> list[Tensor]:
+        encoded = model.encode(samples)
+        sizes = [spec.head_dim for spec in layers for _ in "kv"]
+        return [encoded, *map(split_heads, model.cross_cache(encoded), sizes)]
+
+    def step(tokens: Tensor, *caches: Tensor) -> list[Tensor]:
+        past, cross = caches[: -2 * len(layers)], caches[-2 * len(layers) :]
+
+        def listen(layer: int, q: Tensor) -> Tensor:
+            queries = split_heads(q, layers[layer].head_dim)
+            return merge_heads(ops.sdpa(queries, *cross[2 * layer : 2 * layer + 2]))
+
+        cache = GrowingCache(layers, tokens.shape[0], past)
+        logits = model.logits(model.hidden(tokens, cache, listen)[-1:])
+        return [logits, *cache.tensors, ops.greedy(model.restrict(logits, cache.positions[-1:]))]
+
+    past_types, cross_types = (GrowingCache.types(layers, Dim(x)) for x in ("past", "frames"))
+    past = GrowingCache.names(layers, "past", "as the last call gave them")
+    cross = GrowingCache.names(layers, "cross", "of the audio's frames")
+    outputs = {"logits": "Scores of the token that follows the last one."}
+    outputs |= GrowingCache.names(layers, "present", "of every position so far")
+    outputs["token"] = "The best token that the model's generation settings allow."
+    heard = f"1 to {model.usage.max_samples} mono samples at {SAMPLE_RATE} Hz, from -1 to 1."
+    start = f"The ids so far, from position 0. Begin with {model.usage.prompt[0]}."
+    return {
+        "encode": Entry(
+            trace(encode, TensorType([Dim("samples")])),
+            {"samples": heard},
+            {"encoded": "The encoder's output, a row for each frame."} | cross,
+        ),
+        "prefill": Entry(
+            trace(step, TensorType([Dim("tokens")], DType.I32), *cross_types),
+            {"tokens": start} | cross,
+            outputs,
+        ),
+        "with_past": Entry(
+            trace(step, TensorType([1], DType.I32), *past_types, *cross_types),
+            {"tokens": "The id at position `past`."} | past | cross,
+            outputs,
+        ),
+    }
 
 
 def forward_graph(model: SpeechModel, ids: Sequence[int], start: int = 0) -> Graph:
