@@ -6,7 +6,7 @@ from functools import cache, partial
 
 import numpy as np
 
-from ..export.evaluate import evaluate
+from ..export.evaluation import evaluate
 from ..export.graph import Graph, Rewritten, is_composite, rewrite
 from ..export.ops.layers import EMBED, LINEAR
 from ..export.primitives import Parameter

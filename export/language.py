@@ -8,7 +8,7 @@ from typing import Protocol
 import numpy as np
 
 from . import ops
-from .evaluate import evaluate
+from .evaluation import evaluate
 from .graph import trace
 from .ops import Rotation
 from .ops.attend import merge_heads, split_heads

@@ -7,7 +7,7 @@ import numpy as np
 from . import ops
 from .checkpoint import Checkpoint
 from .errors import SkdeployError
-from .evaluate import evaluate
+from .evaluation import evaluate
 from .graph import Graph, trace
 from .language import GrowingCache
 from .models.moonshine import Moonshine

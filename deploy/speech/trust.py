@@ -9,7 +9,7 @@ import numpy as np
 from ...boards.protocol import Request
 from ...export.checkpoint import Checkpoint
 from ...export.errors import SkdeployError
-from ...export.evaluate import evaluate
+from ...export.evaluation import evaluate
 from ...export.progress import Progress
 from ...export.shapes import Array
 from ...export.speech import allowed_tokens, forward_graph, load_speech_model

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from .. import ops
 from ..errors import SkdeployError
-from ..evaluate import evaluate
+from ..evaluation import evaluate
 from ..graph import Graph, is_composite, trace
 from ..language import AttentionSpec, HeadNorm, KVCache, LanguageModel, to_heads
 from ..ops import Rotation

@@ -13,7 +13,7 @@ import numpy as np
 from skdeploy.boards.compile import compile_graphs
 from skdeploy.boards.kernels.interface import Attention, Norm, Projection, SelfAttention
 from skdeploy.export import ops
-from skdeploy.export.evaluate import evaluate
+from skdeploy.export.evaluation import evaluate
 from skdeploy.export.graph import trace
 from skdeploy.export.language import AttentionSpec, GrowingCache, HeadNorm
 from skdeploy.export.quantize import WeightPlan

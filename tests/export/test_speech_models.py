@@ -7,7 +7,7 @@ import pytest
 
 from skdeploy.export.checkpoint import Checkpoint
 from skdeploy.export.errors import SkdeployError
-from skdeploy.export.evaluate import evaluate
+from skdeploy.export.evaluation import evaluate
 from skdeploy.export.speech import allowed_tokens, forward_graph, load_speech_model
 from skdeploy.export.speech_languages import language_id
 from tests.support import speech_checkpoints as speech
