@@ -18,6 +18,10 @@ from .kernels.values import I32, Index, Value, as_value, fresh_name, op, stateme
 
 PARAMETER_SCOPE = "model"
 
+# IREE loses track of which device holds a tensor that a loop carries, and would copy the whole
+# cache "to" the device on every step. It drops that copy once told that the two share memory.
+_TOPOLOGY = "#hal.device.topology<links = [(@__device_0 -> @__device_0 = {unified_memory = true})]>"
+
 
 class Module:
     """The text of one IREE module, and the weights that it refers to."""
@@ -77,7 +81,8 @@ class Module:
             f'#flow.parameter.named<"{PARAMETER_SCOPE}"::{quote(name)}> : {parameter.type}'
             for name, parameter in self.parameters.items()
         ]
-        return "\n".join([*weights, *self.executables.values(), *self._functions, ""])
+        body = "\n".join([*weights, *self.executables.values(), *self._functions])
+        return f"module attributes {{stream.topology = {_TOPOLOGY}}} {{\n{body}\n}}\n"
 
 
 def _global(name: str) -> str:
