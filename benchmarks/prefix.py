@@ -18,7 +18,7 @@ from functools import partial
 from pathlib import Path
 from shlex import quote
 
-from skdeploy.deploy.build import build
+from skdeploy.deploy.building import build
 from skdeploy.deploy.chat import Chat
 from skdeploy.deploy.completion import stream
 from skdeploy.deploy.connection import connect

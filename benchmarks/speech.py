@@ -28,7 +28,7 @@ import transformers
 
 from benchmarks.whisper_cpp import WhisperCpp, write_ggml
 from skdeploy.boards.protocol import Request
-from skdeploy.deploy.build import build
+from skdeploy.deploy.building import build
 from skdeploy.deploy.bundle import Bundle
 from skdeploy.deploy.connection import connect
 from skdeploy.deploy.speech.device import Listener

@@ -8,8 +8,8 @@ from shlex import quote
 
 from ..boards.protocol import HEADER, Request
 from ..export.errors import SkdeployError
+from .decoding import Launch, check_request, read_tokens
 from .deployment import Deployment
-from .generate import Launch, check_request, read_tokens
 from .invocation import Invocation
 from .prefix_cache import DEFAULT_BUDGET_MB, PrefixCache
 from .text.prompt import common_length

@@ -12,7 +12,7 @@ from ..boards.protocol import Request
 from ..export.errors import SkdeployError
 from .bundle import Bundle
 from .context import Context
-from .generate import check_request
+from .decoding import check_request
 from .text.detokenizer import Detokenizer
 from .text.prompt import Prompter
 from .text.tool_calls import MalformedCall, ParsedReply, ToolCall, parse_reply, settled_length

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from ..boards.protocol import Request
 from ..export.errors import SkdeployError
 from .bundle import Bundle
+from .decoding import run_request
 from .deployment import Deployment
-from .generate import run_request
 
 ANSWERS = "answers.npz"
 

@@ -41,7 +41,7 @@ def command(
     as_json: JsonOption = False,
 ) -> None:
     """Measure a bundle's speed and memory on a device."""
-    from ..bench import REPEATS, TOKENS, bench
+    from ..benchmarking import REPEATS, TOKENS, bench
 
     settings = load_settings(
         bundle=bundle, device=device, remote_dir=remote_dir, runner=runner, threads=threads

@@ -73,7 +73,7 @@ def open_or_build(settings: Settings) -> Bundle:
 
 def _build(settings: Settings) -> Bundle:
     from ...boards.checks import megabytes
-    from ..build import build
+    from ..building import build
 
     start = time.monotonic()
     with show_progress() as progress:

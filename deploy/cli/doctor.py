@@ -25,7 +25,7 @@ from .common import (
 )
 
 if TYPE_CHECKING:
-    from ..doctor import Diagnosis
+    from ..diagnosis import Diagnosis
 
 
 def command(
@@ -45,7 +45,7 @@ def command(
 ) -> None:
     """Examine a device, recommend a profile, and say how to fix what is wrong."""
     from ...boards.profile import load_profile
-    from ..doctor import doctor
+    from ..diagnosis import doctor
 
     if write_profile and write_profile.exists():
         raise SkdeployError(f"{write_profile} already exists. Delete it, or choose another name.")

@@ -7,6 +7,7 @@ import typer
 
 from ...export.errors import SkdeployError
 from .common import (
+    AcceptHostKeyOption,
     BundleOption,
     JsonOption,
     RemoteDirOption,
@@ -30,17 +31,14 @@ def command(
     ] = None,
     remote_dir: RemoteDirOption = None,
     runner: RunnerOption = None,
-    accept_host_key: Annotated[
-        bool,
-        typer.Option("--accept-host-key", help="Trust an unknown host key, but no changed one."),
-    ] = False,
+    accept_host_key: AcceptHostKeyOption = False,
     as_json: JsonOption = False,
 ) -> None:
     """Copy a bundle to a board, test it there, and make it live."""
     from ...boards.checks import megabytes
     from ...boards.profile import HOST
     from ..bundle import Bundle
-    from ..push import push_all
+    from ..pushing import push_all
     from ..settings import load_settings, remember
 
     first = devices[0] if devices else None

@@ -21,8 +21,8 @@ def command(
 ) -> None:
     """Make a board's previous release live again."""
     from ..bundle import read_manifest
+    from ..history import rollback
     from ..settings import load_settings
-    from ..status import rollback
 
     settings = load_settings(bundle=bundle, device=device, remote_dir=remote_dir)
     device = device_of(settings)

@@ -36,8 +36,8 @@ def command(
 ) -> None:
     """Show the releases on a board, and check their files."""
     from ...boards.checks import megabytes
+    from ..history import status
     from ..settings import load_settings
-    from ..status import status
     from ..transport import NO_PUSH
 
     settings = load_settings(bundle=bundle, device=device, remote_dir=remote_dir)

@@ -21,7 +21,7 @@ from .common import (
 )
 
 if TYPE_CHECKING:
-    from ..verify import Verification
+    from ..verification import Verification
 
 
 def command(
@@ -47,7 +47,7 @@ def command(
     as_json: JsonOption = False,
 ) -> None:
     """Compare a device with the f32 reference. Exits with 1 if they differ too much."""
-    from ..verify import STEPS, verify
+    from ..verification import STEPS, verify
 
     settings = load_settings(
         bundle=bundle, device=device, remote_dir=remote_dir, runner=runner, threads=threads

@@ -16,8 +16,8 @@ from ...boards.speech_protocol import NO_STATE, TRANSCRIBE, Resume, encode_reque
 from ...export.errors import SkdeployError
 from ...export.speech_usage import SAMPLE_RATE, Usage
 from ..bundle import Bundle
+from ..decoding import check_request, read_tokens
 from ..deployment import Deployment
-from ..generate import check_request, read_tokens
 from ..invocation import Invocation
 from ..transport.base import Closing
 from .pcm import Samples

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from skdeploy.boards.profile import load_profile
-from skdeploy.deploy.build import REUSED, build, build_functions, build_language_model
+from skdeploy.deploy.building import REUSED, build, build_functions, build_language_model
 from skdeploy.deploy.bundle import MANIFEST, MODULE, Bundle
 from skdeploy.deploy.connection import connect
-from skdeploy.deploy.generate import score
+from skdeploy.deploy.decoding import score
 from skdeploy.deploy.staging import staged
 from skdeploy.export import ops
 from skdeploy.export.checkpoint import Checkpoint

@@ -12,8 +12,8 @@ from skdeploy.boards.protocol import Request
 from skdeploy.deploy.chat import Chat, ChatFullError
 from skdeploy.deploy.completion import generate
 from skdeploy.deploy.connection import connect
-from skdeploy.deploy.generate import run_request
-from skdeploy.deploy.push import push
+from skdeploy.deploy.decoding import run_request
+from skdeploy.deploy.pushing import push
 from skdeploy.export.errors import SkdeployError
 from tests.support.needs import need
 from tests.support.servers import wait_until

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from skdeploy.boards.profile import load_profile
-from skdeploy.deploy.doctor import doctor
+from skdeploy.deploy.diagnosis import doctor
 from tests.support.command import skdeploy
 from tests.support.needs import need
 

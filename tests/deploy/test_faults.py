@@ -21,9 +21,9 @@ import pytest
 from skdeploy.boards.protocol import Request
 from skdeploy.deploy.bundle import FileEntry
 from skdeploy.deploy.connection import connect
-from skdeploy.deploy.generate import Launch, read_tokens, run_request
-from skdeploy.deploy.push import push
-from skdeploy.deploy.status import status
+from skdeploy.deploy.decoding import Launch, read_tokens, run_request
+from skdeploy.deploy.history import status
+from skdeploy.deploy.pushing import push
 from skdeploy.deploy.transport import LinkError
 from skdeploy.deploy.transport.emulator import find_lavapipe
 from skdeploy.export.errors import SkdeployError

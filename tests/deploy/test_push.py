@@ -8,9 +8,9 @@ from skdeploy.boards.features import host_arch
 from skdeploy.boards.protocol import Request
 from skdeploy.boards.runner import iree_runner
 from skdeploy.deploy.connection import connect
-from skdeploy.deploy.generate import run_request
-from skdeploy.deploy.push import push, push_all
-from skdeploy.deploy.status import rollback, status
+from skdeploy.deploy.decoding import run_request
+from skdeploy.deploy.history import rollback, status
+from skdeploy.deploy.pushing import push, push_all
 from skdeploy.export.errors import SkdeployError
 from tests.support import checkpoints
 from tests.support.bundles import copy_of, tiny_bundle

@@ -6,12 +6,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from skdeploy.deploy.bench import bench
+from skdeploy.deploy.benchmarking import bench
 from skdeploy.deploy.bundle import MODULE, FileEntry
 from skdeploy.deploy.connection import connect
-from skdeploy.deploy.generate import score
+from skdeploy.deploy.decoding import score
 from skdeploy.deploy.selftest import ANSWERS, SelfTestError, centred, relative_error, self_test
-from skdeploy.deploy.verify import compare_logits, judge, verify
+from skdeploy.deploy.verification import compare_logits, judge, verify
 from skdeploy.export.checkpoint import Checkpoint
 from skdeploy.export.errors import SkdeployError
 from skdeploy.export.language import reference_logits

@@ -8,7 +8,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from skdeploy.deploy.build import build
+from skdeploy.deploy.building import build
 from skdeploy.deploy.bundle import Bundle
 from tests.support import checkpoints, speech_checkpoints
 

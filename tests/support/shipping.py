@@ -5,7 +5,7 @@ import sys
 
 from skdeploy.boards.protocol import Request
 from skdeploy.deploy.connection import connect
-from skdeploy.deploy.generate import run_request
+from skdeploy.deploy.decoding import run_request
 from tests.support import checkpoints
 
 COMMAND = (sys.executable, "-m", "skdeploy.deploy.cli")

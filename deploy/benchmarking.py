@@ -10,8 +10,8 @@ import numpy as np
 from ..boards.protocol import GENERATE, NO_STATE, Request
 from ..export.errors import SkdeployError
 from ..export.progress import Progress, silent
+from .decoding import check_request, read_tokens
 from .deployment import Deployment
-from .generate import check_request, read_tokens
 from .selftest import Example, function_examples
 from .transport import EmulatorTransport
 

@@ -20,7 +20,7 @@ from ..export.graph import trace
 from ..export.progress import Progress, silent
 from ..export.shapes import TensorType
 from ..export.tensor import weight
-from .build import build_functions
+from .building import build_functions
 from .bundle import MODULE, Bundle
 from .connection import vulkan_devices
 from .deployment import Deployment
