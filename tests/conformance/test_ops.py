@@ -1,0 +1,110 @@
+"""Every operation, from the public tracer to each target, against NumPy."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from skdeploy.boards.compile import compile_graphs
+from skdeploy.boards.profile import load_profile
+from skdeploy.export import evaluate, ops, to_stablehlo
+from skdeploy.export.quantize import WeightPlan
+from tests.conformance import attention_cases, basic_cases, layer_cases
+from tests.support.exports import (
+    compile_stablehlo,
+    operation_names,
+    parse_with_jaxlib,
+    without_composites,
+)
+from tests.support.runners import run_module
+
+GROUPS = {
+    "elementwise": basic_cases.ELEMENTWISE,
+    "reductions": basic_cases.REDUCTIONS,
+    "movement": basic_cases.MOVEMENT,
+    "layers": layer_cases.LAYERS,
+    "masks": attention_cases.MASKS,
+    "rules": attention_cases.RULES,
+}
+CASES = [case for cases in GROUPS.values() for case in cases]
+each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+
+
+def graphs_of(cases):
+    return {case.name: case.graph() for case in cases}
+
+
+def check_module(vmfb, cases, target):
+    """Each case's results at each size, once they have been checked."""
+    results = []
+    for case in cases:
+        for arrays in case.samples():
+            results.append(run_module(vmfb, case.name, arrays, target))
+            case.check(arrays, results[-1])
+    return results
+
+
+@pytest.mark.parametrize("target", ["host", "valhall4", "arm32"])
+@pytest.mark.parametrize("group", GROUPS)
+def test_exported(tmp_path, group, target):
+    text = to_stablehlo(graphs_of(GROUPS[group]))
+    assert check_module(compile_stablehlo(text, target, tmp_path / "m.vmfb"), GROUPS[group], target)
+
+
+@pytest.mark.parametrize("target", ["host", "valhall4", "arm32"])
+def test_built(tmp_path, target):
+    """A build spells dynamic extents its own way, and has kernels for some composites."""
+    named = {"extents", "greedy", "rms_norm", "layer_norm", "conv1d", "gqa_by_head_dynamic", "flat"}
+    cases = [case for case in CASES if case.name in named] + GROUPS["movement"]
+    built = compile_graphs(graphs_of(cases), WeightPlan("f32"), load_profile(target), tmp_path)
+    assert check_module(built.module, cases, target)
+
+
+def test_composite_and_inline_forms_agree(tmp_path):
+    cases = [case for case in CASES if case.name in {"gelu", "every_rule", "flat", "rms_norm"}]
+    kept = to_stablehlo(graphs_of(cases), composites=True)
+    forms = [to_stablehlo(graphs_of(cases)), kept, str(without_composites(parse_with_jaxlib(kept)))]
+    inline, *others = (
+        check_module(compile_stablehlo(text, "host", tmp_path / "m.vmfb"), cases, "host-iree")
+        for text in forms
+    )
+    for results in others:
+        for ours, theirs in zip(inline, results, strict=True):
+            np.testing.assert_allclose(ours, theirs, atol=1e-6)
+
+
+@each_case
+def test_evaluated(case):
+    for arrays in case.samples():
+        case.check(arrays, evaluate(case.graph(), *arrays))
+
+
+def test_random_attention_evaluated():
+    for case in map(attention_cases.random_case, range(300)):
+        for arrays in case.samples():
+            case.check(arrays, evaluate(case.graph(), *arrays))
+
+
+@each_case
+def test_pure_stablehlo(case):
+    for composites in (False, True):
+        text = to_stablehlo(case.graph(), composites=composites)
+        assert text == to_stablehlo(case.graph(), composites=composites)
+        names = set(operation_names(without_composites(parse_with_jaxlib(text))))
+        assert {name.split(".")[0] for name in names} <= {"builtin", "func", "stablehlo"}
+        assert not names & {"stablehlo.custom_call", "stablehlo.dynamic_reshape"}
+        if case.is_static:
+            assert not [name for name in names if "dynamic" in name or "dimension_size" in name]
+
+
+def test_every_op_has_a_case_and_a_line_in_the_docs():
+    here = Path(__file__).parent
+    used = {
+        name
+        for path in here.glob("*_cases.py")
+        for name in re.findall(r"\bops\.(\w+)", path.read_text())
+    }
+    listed = set(re.findall(r"`(\w+)[(`]", (here.parents[1] / "docs/ops.md").read_text("utf-8")))
+    assert set(ops.__all__) - used == {"Rotation"}
+    assert set(ops.__all__) <= listed
