@@ -79,8 +79,8 @@ def check_host_key(host: Host, key: paramiko.PKey, known: list[KnownKey], *, acc
             f"{old.file}:{old.line}. Someone may be intercepting the connection. "
             f"If you reinstalled the board, forget the old key:\n  {forget}"
         )
-    accept = accept or host.host_key_checking in ("accept-new", "no", "off")
-    may_ask = host.host_key_checking != "yes"
+    accept = accept or host.host_key_checking in ("accept-new", "no", "off", "false")
+    may_ask = host.host_key_checking not in ("yes", "true")
     if not (accept or (may_ask and confirm(f"{host.name} is new. Trust its host key {shown}?"))):
         raise SkdeployError(
             f"The host key of {host.name} is unknown ({shown}). If that is the board's key, "

@@ -115,7 +115,7 @@ class Link:
             ) from error
         except LINK_FAILURES as error:
             raise LinkError(
-                f"Lost the link to {host.name} while logging in: {error or 'it closed'}. "
+                f"Lost the link to {host.name} while logging in: {str(error) or 'it closed'}. "
                 f"Check that port {host.port} is its SSH server's, and try again."
             ) from error
 

@@ -31,7 +31,7 @@ class LocalProcess(Process):
     def send(self, data: bytes) -> bool:
         rest = memoryview(data)
         with suppress(BrokenPipeError):
-            while rest:
+            while rest and not self._stdin.closed:
                 rest = rest[os.write(self._stdin.fileno(), rest) :]
         return not rest
 

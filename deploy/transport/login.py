@@ -27,18 +27,18 @@ def log_in(connection: paramiko.Transport, host: Host, password: str | None) -> 
         return
     except paramiko.BadAuthenticationType as refusal:
         allowed = refusal.allowed_types
-    except paramiko.AuthenticationException:
-        pass
+    except paramiko.AuthenticationException as refusal:
+        _raise_if_unanswered(connection, refusal, [])
     tried: list[str] = []
     with closing(paramiko.Agent()) as agent:
         for what, attempt in _attempts(connection, host, allowed, agent, password):
             tried.append(what)
-            with suppress(paramiko.SSHException):
+            try:
                 attempt()
+            except paramiko.SSHException as refusal:
+                _raise_if_unanswered(connection, refusal, tried)
             if connection.is_authenticated():
                 return
-            if not connection.is_active():
-                break
     remedy = f"Check the user name, and add your key with `ssh-copy-id {host.user}@{host.address}`"
     if allowed != ["publickey"]:
         remedy += f", or give the password on a terminal or in ${PASSWORD_VARIABLE}"
@@ -46,6 +46,18 @@ def log_in(connection: paramiko.Transport, host: Host, password: str | None) -> 
         f"{host.name} refused the login as {host.user} (authentication failed). "
         f"Tried: {', '.join(dict.fromkeys(tried)) or 'nothing, as no key was found'}. {remedy}."
     )
+
+
+def _raise_if_unanswered(
+    connection: paramiko.Transport, refusal: Exception, tried: list[str]
+) -> None:
+    """paramiko reports a dead or silent link as one more refusal."""
+    if "timeout" in str(refusal):
+        raise TimeoutError("it stopped answering") from refusal
+    if not connection.is_active():
+        # A server hangs up after a few wrong keys, which an agent may hold many of.
+        hint = f" after {len(tried)} tries (IdentitiesOnly limits them)" if tried[2:] else ""
+        raise EOFError(f"it closed{hint}") from refusal
 
 
 def _attempts(
@@ -57,20 +69,27 @@ def _attempts(
 ) -> Iterator[Attempt]:
     if "publickey" in allowed:
         for what, key in _keys(host, agent):
+            if key is None:
+                yield what, lambda: None
+                continue
             yield what, partial(connection.auth_publickey, host.user, key)
+            # paramiko offers a key's certificate in its place, and few boards know the signer.
+            if key.public_blob:
+                key.public_blob = None
+                yield what, partial(connection.auth_publickey, host.user, key)
     if {"password", "keyboard-interactive"} & set(allowed):
         for secret in _passwords(host, password):
             what = "a password" if secret else "an empty password"
             yield what, partial(connection.auth_password, host.user, secret)
 
 
-def _keys(host: Host, agent: paramiko.Agent) -> Iterator[tuple[str, paramiko.PKey]]:
+def _keys(host: Host, agent: paramiko.Agent) -> Iterator[tuple[str, paramiko.PKey | None]]:
     """Keys that need no passphrase come first, as the agent may hold the others."""
     locked = []
     for file in filter(Path.is_file, host.key_files):
         if key := _load_key(file, None):
             yield str(file), key
-        else:
+        elif file.suffix != ".pub":
             locked.append(file)
     public = (file.with_name(file.name.removesuffix(".pub") + ".pub") for file in host.key_files)
     named = " ".join(file.read_text(errors="replace") for file in public if file.is_file())
@@ -80,8 +99,8 @@ def _keys(host: Host, agent: paramiko.Agent) -> Iterator[tuple[str, paramiko.PKe
             yield "the agent's keys", held
     for file in locked:
         passphrase = ask_secret(f"Passphrase for {file}: ")
-        if passphrase and (key := _load_key(file, passphrase.encode())):
-            yield str(file), key
+        key = _load_key(file, passphrase.encode()) if passphrase else None
+        yield str(file) if key else f"{file} (locked or unreadable; `ssh-add` it)", key
 
 
 def _load_key(file: Path, passphrase: bytes | None) -> paramiko.PKey | None:

@@ -12,6 +12,7 @@ from .ssh_config import resolve_route
 
 _POLL_SECONDS = 0.05
 _SECONDS_TO_CLOSE = 5
+_PACKET = 1 << 15
 _KILLED = 128 + 9
 
 
@@ -51,11 +52,12 @@ class SshProcess(Process):
         self.send(command.replace("\\", "\\\\").replace("\n", "\\n").encode() + b"\n")
 
     def send(self, data: bytes) -> bool:
-        try:
-            self._channel.sendall(data)
-        except LINK_FAILURES:
-            return False
-        return True
+        # Not `sendall`, which spins for ever once the input is closed.
+        done = 0
+        with suppress(*LINK_FAILURES):
+            while done < len(data) and (sent := self._channel.send(data[done : done + _PACKET])):
+                done += sent
+        return done == len(data)
 
     def close_input(self) -> None:
         with suppress(*LINK_FAILURES):

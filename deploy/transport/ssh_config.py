@@ -2,10 +2,12 @@
 
 import getpass
 import glob
+import os
 import re
 import shlex
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import paramiko
 
@@ -15,10 +17,13 @@ _DEVICE = re.compile(
     r"(?:ssh://)?(?:(?P<user>[\w.@\\-]+)@)?"
     r"(?:\[(?P<bracketed>[\w:.%-]+)\]|(?P<host>\w[\w.-]*))(?::(?P<port>\d{1,5}))?"
 )
-_KEYWORD = re.compile(r"\s*(\w+)[\s=]+(.*)")
+_SETTING = re.compile(r"(\w+)(?:\s*=\s*|\s+)(.+)")
+_BEFORE_COMMENT = re.compile(r"""(?:"[^"]*"|'[^']*'|(?!(?<!\S)#).)*""")
+_UNKNOWN_CRITERION = re.compile(r"(?i)(^|\s)!?(localnetwork|tagged|command|sessiontype|version)\s")
+_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 _MOST_INCLUDES = 16
 _MOST_JUMPS = 8
-_DEFAULT_KEYS = ("id_ed25519", "id_ecdsa", "id_rsa")
+_DEFAULT_KEYS = ("~/.ssh/id_ed25519", "~/.ssh/id_ecdsa", "~/.ssh/id_rsa")
 
 
 @dataclass(frozen=True)
@@ -44,33 +49,53 @@ class Host:
     """How long it may say nothing before the link counts as lost."""
 
 
+class _Config(paramiko.SSHConfig):
+    # paramiko expands only some tokens, and in the order of the file's lines; see `_host`.
+    TOKENS_BY_CONFIG_KEY = {  # noqa: RUF012
+        key: paramiko.SSHConfig.TOKENS_BY_CONFIG_KEY[key] for key in ("hostname", "match-exec")
+    }
+
+
 def resolve_route(device: str) -> list[Host]:
     """The servers to log in to, each through the one before it. The last is the device."""
     path = Path.home() / ".ssh" / "config"
     try:
-        text = _with_includes(path, path.parent, 0) if path.is_file() else ""
-        return _route(device, text, 0)
+        lines = _plain_lines(path, path.parent, 0) if path.is_file() else []
+        return _route(device, "\n".join(lines), 0)
     except (OSError, ValueError, paramiko.SSHException) as error:
         raise SkdeployError(f"Could not use {path} for {device}: {error}") from error
 
 
-def _with_includes(path: Path, folder: Path, depth: int, block: str = "Host *") -> str:
-    """The file's text with each Include expanded, which paramiko does not do."""
+def _plain_lines(path: Path, folder: Path, depth: int, block: str = "Host *") -> list[str]:
+    """The file without what paramiko misreads: Include, trailing comments and newer Matches."""
     if depth > _MOST_INCLUDES:
         raise ValueError(f"{path} includes itself")
     lines = []
-    for line in path.read_text(encoding="utf-8-sig").splitlines():
-        setting = _KEYWORD.fullmatch(line)
-        keyword = setting[1].lower() if setting else ""
-        if keyword in ("host", "match"):
-            block = line
-        if not setting or keyword != "include":
-            lines.append(line)
+    text = path.read_text(encoding="utf-8-sig", errors="surrogateescape")
+    for number, line in enumerate(map(str.strip, text.split("\n")), 1):
+        if not line or line.startswith("#"):
             continue
-        for pattern in shlex.split(setting[2], comments=True):
-            for name in sorted(glob.glob(str(folder / Path(pattern).expanduser()))):  # noqa: PTH207
-                lines += [_with_includes(Path(name), folder, depth + 1, block), block]
-    return "\n".join(lines)
+        if not (setting := _SETTING.fullmatch(line)):
+            raise ValueError(
+                f"line {number} of {path.name} is not a keyword and a value in UTF-8: {line[:40]!r}"
+            )
+        keyword, value = setting[1].lower(), setting[2]
+        if keyword != "proxycommand":
+            value = _BEFORE_COMMENT.findall(value)[0].strip()
+        if keyword == "include":
+            patterns = (folder / Path(word).expanduser() for word in shlex.split(value))
+            for name in (name for each in patterns for name in sorted(glob.glob(str(each)))):  # noqa: PTH207
+                lines += [*_plain_lines(Path(name), folder, depth + 1, block), block]
+        elif keyword == "match" and _UNKNOWN_CRITERION.search(value):
+            lines.append(block := "Host !*")
+        elif keyword in ("host", "match"):
+            lines.append(block := f"{keyword} {value}")
+        elif keyword in ("hostname", "user"):
+            lines.append(f"{keyword} {value}")
+        else:
+            # paramiko strips a value's outer quotes, even from a list of quoted files.
+            lines.append(f'{keyword} "{value}"')
+    return lines
 
 
 def _route(device: str, config: str, depth: int) -> list[Host]:
@@ -85,38 +110,67 @@ def _route(device: str, config: str, depth: int) -> list[Host]:
     alias = parts["bracketed"] or parts["host"]
     # The first value wins, so the device's own user and port go before the file.
     given = "".join(f"{key} {parts[key]}\n" for key in ("user", "port") if parts[key])
-    options = paramiko.SSHConfig.from_text(given + config).lookup(alias)
-    host = _host(device, options)
-    jumps = options.get("proxyjump", "none")
-    if jumps.lower() == "none":
+    options: dict[str, Any] = _Config.from_text(given + config).lookup(alias)
+    for later_proxy in [key for key in options if key in ("proxycommand", "proxyjump")][1:]:
+        del options[later_proxy]
+    host, jumps = _host(device, alias, options)
+    if not jumps:
         return [host]
-    first, *others = (jump.strip() for jump in jumps.split(","))
     # As in OpenSSH, only the first hop is reached through jumps of its own.
-    later = [_route(jump, config, depth + 1)[-1] for jump in others]
-    return [*_route(first, config, depth + 1), *later, host]
+    later = [_route(jump, config, depth + 1)[-1] for jump in jumps[1:]]
+    return [*_route(jumps[0], config, depth + 1), *later, host]
 
 
-def _host(name: str, options: paramiko.SSHConfigDict) -> Host:
-    folder = Path.home() / ".ssh"
-    address, port = options["hostname"], int(options.get("port", 22))
-    key_files = options.get("identityfile") or [str(folder / key) for key in _DEFAULT_KEYS]
-    known_hosts = [
-        *shlex.split(options.get("userknownhostsfile", "~/.ssh/known_hosts")),
-        *shlex.split(options.get("globalknownhostsfile", "/etc/ssh/ssh_known_hosts")),
-    ]
-    heartbeat = int(options.get("serveraliveinterval", 0)) or 5
-    return Host(
+def _host(name: str, alias: str, options: dict[str, Any]) -> tuple[Host, list[str]]:
+    """The host, and the devices that its ProxyJump names."""
+
+    def word(keyword: str, default: str = "") -> str:
+        return "".join(shlex.split(options.get(keyword, ""))) or default
+
+    def expand(text: str) -> str:
+        return re.sub(r"%(.)", lambda token: tokens.get(token[1], token[0]), text)
+
+    def files(*values: str) -> tuple[Path, ...]:
+        names = (name for value in values for name in shlex.split(value) if name != "none")
+        return tuple(Path(os.path.expandvars(expand(name))).expanduser() for name in names)
+
+    address, port = options["hostname"], _count("Port", word("port", "22"), most=65535)
+    user = options.get("user") or getpass.getuser()
+    tokens = {"%": "%", "d": str(Path.home()), "h": address, "n": alias, "p": str(port), "r": user}
+    heartbeat = _seconds("ServerAliveInterval", word("serveraliveinterval")) or 5
+    missed = _count("ServerAliveCountMax", word("serveralivecountmax", "3"), most=10_000)
+    known_hosts = files(options.get("userknownhostsfile", "~/.ssh/known_hosts"))
+    command = options.get("proxycommand", "none")
+    host = Host(
         name=name,
         address=address,
         port=port,
-        user=options.get("user") or getpass.getuser(),
-        key_files=tuple(Path(file).expanduser() for file in key_files),
-        only_key_files=options.get("identitiesonly", "no").lower() == "yes",
-        known_as=options.get("hostkeyalias") or (address if port == 22 else f"[{address}]:{port}"),
-        known_hosts=tuple(Path(file).expanduser() for file in known_hosts),
-        host_key_checking=options.get("stricthostkeychecking", "ask").lower(),
-        proxy_command=options.get("proxycommand"),
-        connect_seconds=int(options.get("connecttimeout", 10)),
+        user=user,
+        key_files=files(*options.get("identityfile", _DEFAULT_KEYS)),
+        only_key_files=word("identitiesonly").lower() in ("yes", "true"),
+        known_as=word("hostkeyalias", address if port == 22 else f"[{address}]:{port}"),
+        known_hosts=(known_hosts or (Path(os.devnull),))
+        + files(options.get("globalknownhostsfile", "/etc/ssh/ssh_known_hosts")),
+        host_key_checking=word("stricthostkeychecking", "ask").lower(),
+        proxy_command=None if command.lower() == "none" else expand(command),
+        connect_seconds=_seconds("ConnectTimeout", word("connecttimeout")) or 10,
         heartbeat_seconds=heartbeat,
-        silence_seconds=heartbeat * max(2, int(options.get("serveralivecountmax", 3))),
+        silence_seconds=heartbeat * max(2, missed),
+    )
+    jumps = word("proxyjump", "none")
+    return host, [] if jumps.lower() == "none" else expand(jumps).split(",")
+
+
+def _count(keyword: str, value: str, *, most: int) -> int:
+    if not value.isdecimal() or int(value) > most:
+        raise ValueError(f"{keyword} is {value!r}, and must be a number up to {most}")
+    return int(value)
+
+
+def _seconds(keyword: str, value: str) -> int:
+    """A time such as `90` or `1m30s`; 0 if there is none."""
+    if not re.fullmatch(r"none|(\d+[smhdw])*\d*", value.lower()):
+        raise ValueError(f"{keyword} is {value!r}, and must be a time such as 30 or 2m")
+    return sum(
+        int(count) * _SECONDS[unit] for count, unit in re.findall(r"(\d+)(\D?)", value.lower())
     )

@@ -49,7 +49,7 @@ discard() {
 }
 
 # claim NAME: hold NAME until this connection's guard ends. Given: $scratch.
-claim() { echo "$PWD/claims/$1" >>"$scratch/claims"; touch "claims/$1"; }
+claim() { echo "$PWD/claims/$1" >>"$scratch/claims"; touch "claims/$1" || exit; }
 
 # The claims whose guard still runs. A power cut leaves stale ones, which are removed here.
 live_claims() {
