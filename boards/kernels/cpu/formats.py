@@ -7,6 +7,7 @@ record of bytes, and the records lie in reading order.
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,6 @@ from .vectors import join, reduce, round_to_int, split
 
 TILE = 16
 _SCALE_BYTES = 2 * TILE
-_NIBBLE_ZERO = 8
 
 
 class Format(ABC):
@@ -46,9 +46,9 @@ class Format(ABC):
 
     @abstractmethod
     def multiply(
-        self, weights: Buffer, record: Value, words: Buffer, blocks: Sequence[Index]
+        self, weights: Buffer, records: Sequence[Value], words: Buffer, blocks: Sequence[Index]
     ) -> list["Term"]:
-        """One record times one block of each of several tokens."""
+        """Each record times one block of each token, in that order."""
 
     @abstractmethod
     def weight(self, weights: Buffer, record: Value, row: Value, column: Value) -> Value:
@@ -74,8 +74,8 @@ def _bytes(array: NDArray[Any]) -> NDArray[np.uint8]:
 class Quantized(Format):
     """A record is 16 f16 scales, then the codes as [32 / group][16 rows][group].
 
-    4-bit codes are stored plus 8, with two consecutive steps in the halves of the same bytes.
-    A prepared block is its integer codes, their f32 scale, and the f32 term that takes the 8 off.
+    Codes are stored plus `_zero`. With 4 bits, two consecutive steps share the same bytes.
+    A prepared block is its integer codes, their f32 scale, and the f32 term that takes `_zero` off.
     """
 
     isa: InstructionSet
@@ -91,6 +91,10 @@ class Quantized(Format):
         return self._code_words + 4  # Two words of padding keep vector loads aligned.
 
     @property
+    def _zero(self) -> int:
+        return 1 << self.bits - 1 if self.bits == 4 or self.dot.unsigned else 0
+
+    @property
     def _code_words(self) -> int:
         return BLOCK * self.dot.activation.bits // 32
 
@@ -102,8 +106,9 @@ class Quantized(Format):
         codes, scales = arrays
         # Moving each group as one wider element is several times faster.
         body = _bytes(np.ascontiguousarray(codes).view(f"u{self.dot.group}").swapaxes(2, 3))
+        body = body + np.uint8(self._zero)
         if self.bits == 4:
-            steps = (body + _NIBBLE_ZERO).reshape(*body.shape[:2], -1, 2, self._step_codes)
+            steps = body.reshape(*body.shape[:2], -1, 2, self._step_codes)
             body = _bytes(steps[..., 0, :] | steps[..., 1, :] << 4)
         return np.concatenate([_bytes(scales), body], axis=2)
 
@@ -117,8 +122,8 @@ class Quantized(Format):
         low = parts.shuffle(range(0, parts.type.lanes, parts.type.lanes // BLOCK))
         words.store(at, low.bitcast(I32))
         words.store(at + self._code_words, scale.bitcast(I32))
-        if self.bits == 4:
-            offset = (reduce(codes) * -_NIBBLE_ZERO).to(F32) * scale
+        if self._zero:
+            offset = (reduce(codes) * -self._zero).to(F32) * scale
             words.store(at + self._code_words + 1, offset.bitcast(I32))
 
     def _steps(self, weights: Buffer, record: Value) -> Iterator[list[Value]]:
@@ -135,20 +140,24 @@ class Quantized(Format):
                 yield [piece.shift_right_unsigned(4) for piece in pieces]
 
     def multiply(
-        self, weights: Buffer, record: Value, words: Buffer, blocks: Sequence[Index]
+        self, weights: Buffer, records: Sequence[Value], words: Buffer, blocks: Sequence[Index]
     ) -> list[Term]:
         dot, registers = self.dot, TILE // self.isa.lanes
-        sums = [[const(0, dot.sums)] * registers for _ in blocks]
+        sums = [[[const(0, dot.sums)] * registers for _ in blocks] for _ in records]
         tokens = [dot.inputs(words, block) for block in blocks]
-        for pieces in self._steps(weights, record):
-            parts = [[*map(dot.widen, pieces[n::registers])] for n in range(registers)]
+        for step in zip(*(self._steps(weights, record) for record in records), strict=True):
+            tiles = [
+                [[*map(dot.widen, pieces[n::registers])] for n in range(registers)]
+                for pieces in step
+            ]
             for token, inputs in enumerate(map(next, tokens)):
-                pairs = zip(sums[token], parts, strict=True)
-                sums[token] = [self.isa.pin(dot.add(total, part, inputs)) for total, part in pairs]
-        scales = self._scales(weights, record)
+                for tile, parts in zip(sums, tiles, strict=True):
+                    pairs = zip(tile[token], parts, strict=True)
+                    tile[token] = [self.isa.pin(dot.add(*pair, inputs)) for pair in pairs]
         return [
-            Term(self._rescale(join([dot.finish(part) for part in parts]), words, block), scales)
-            for parts, block in zip(sums, blocks, strict=True)
+            Term(self._rescale(join([*map(dot.finish, parts)]), words, block), scales)
+            for tile, scales in zip(sums, [self._scales(weights, x) for x in records], strict=True)
+            for parts, block in zip(tile, blocks, strict=True)
         ]
 
     def _scales(self, weights: Buffer, record: Value) -> Value:
@@ -156,7 +165,7 @@ class Quantized(Format):
 
     def _rescale(self, sums: Value, words: Buffer, block: Index) -> Value:
         scale = words.load(block + self._code_words).bitcast(F32)
-        if self.bits == 8:
+        if not self._zero:
             return sums.to(F32) * scale
         return fma(sums.to(F32), scale, words.load(block + self._code_words + 1).bitcast(F32))
 
@@ -167,8 +176,8 @@ class Quantized(Format):
             code = weights.load(record + _SCALE_BYTES + place)
         else:
             both = weights.load(record + _SCALE_BYTES + place // (2 * size) * size + place % size)
-            code = ((both >> (place // size % 2 * 4).to(I8)) & 15) - _NIBBLE_ZERO
-        return code.to(F32) * self._scales(weights, record)[row]
+            code = (both >> (place // size % 2 * 4).to(I8)) & 15
+        return (code + -self._zero).to(F32) * self._scales(weights, record)[row]
 
 
 @dataclass(frozen=True)
@@ -207,16 +216,17 @@ class Floats(Format):
         return raw.bitcast(F32)
 
     def multiply(
-        self, weights: Buffer, record: Value, words: Buffer, blocks: Sequence[Index]
+        self, weights: Buffer, records: Sequence[Value], words: Buffer, blocks: Sequence[Index]
     ) -> list[Term]:
         lanes = self.isa.lanes
-        sums = [[Var(const(0, F32[lanes])) for _ in range(TILE // lanes)] for _ in blocks]
+        cells = list(product(range(len(records)), blocks))
+        sums = [[Var(const(0, F32[lanes])) for _ in range(TILE // lanes)] for _ in cells]
         for first in loop(0, BLOCK, 4):
             for column in (first + n for n in range(4)):
-                parts = split(self._column(weights, record, column), lanes)
-                for totals, block in zip(sums, blocks, strict=True):
+                tiles = [split(self._column(weights, record, column), lanes) for record in records]
+                for totals, (tile, block) in zip(sums, cells, strict=True):
                     x = words.load(block + column).bitcast(F32)
-                    for total, part in zip(totals, parts, strict=True):
+                    for total, part in zip(totals, tiles[tile], strict=True):
                         total.value = self.isa.pin(fma(part, x, total.value))
         return [Term(join([total.value for total in totals])) for totals in sums]
 

@@ -8,7 +8,7 @@ from ..values import F32, Index, Value, const, fma
 from .rows import inverse_rms
 from .vectors import spans
 
-HEAD_LANES = 8
+HEAD_LANES = 16
 
 
 @dataclass(frozen=True)

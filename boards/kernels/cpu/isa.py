@@ -19,6 +19,8 @@ class Dot(ABC):
     group = 4
     """How many of a row's columns lie side by side in memory, and go into one instruction."""
     activation: Type = I8
+    unsigned = False
+    """Whether the instruction takes 8-bit weights as unsigned."""
     sums: Type
 
     def widen(self, codes: Value) -> Value:
@@ -36,16 +38,28 @@ class Dot(ABC):
         return sums
 
 
-class Avx2(Dot):
+class X86(Dot):
     def inputs(self, words: Buffer, block: Index) -> Iterator[Registers]:
-        return ([words.load(block + step).splat(8).bitcast(self.activation)] for step in count())
+        lanes = self.sums.lanes * self.sums.bits // 32
+        for step in count():
+            yield [words.load(block + step).splat(lanes).bitcast(self.activation)]
+
+
+@dataclass(frozen=True)
+class Avx512(X86):
+    sums = I32[16]
+    unsigned = True
+
+    def add(self, sums: Value, weights: Registers, inputs: Registers) -> Value:
+        return intrinsic("llvm.x86.avx512.vpdpbusd.512", self.sums, sums, *weights, *inputs)
 
 
 def _pmaddwd(*operands: Value) -> Value:
     return intrinsic("llvm.x86.avx2.pmadd.wd", I32[8], *operands)
 
 
-class Avx2Words(Avx2):
+@dataclass(frozen=True)
+class Avx2Words(X86):
     """AVX2 has no signed byte product. 16-bit activations cost no more than working round that."""
 
     step = group = 2
@@ -59,7 +73,8 @@ class Avx2Words(Avx2):
         return sums + _pmaddwd(*weights, *inputs)
 
 
-class Avx2Nibbles(Avx2):
+@dataclass(frozen=True)
+class Avx2Nibbles(X86):
     """A lane sums 16 products of at most 15 * 127, which 16 bits hold."""
 
     sums = I16[16]
@@ -160,6 +175,8 @@ class InstructionSet:
     """The registers that attention may fill with sums."""
     tokens: int
     """The tokens that a matrix product multiplies by each load of weights."""
+    tiles: int
+    """The tiles that it multiplies by each load of activations."""
     streams: int
     """The places in a matrix that a matrix-vector product reads at once."""
     prefetch: int = 512
@@ -176,24 +193,38 @@ class InstructionSet:
         return op(f"llvm.inline_asm has_side_effects {operands}", value.type)
 
 
+def _x86(features: set[str]) -> InstructionSet | None:
+    if {"avx512f", "avx512bw", "avx512vl", "avx512vnni"} <= features:
+        dot = Avx512()
+        return InstructionSet(
+            dot, dot, lanes=16, register="v", accumulators=24, tokens=4, tiles=3, streams=4
+        )
+    if not {"avx2", "fma", "f16c"} <= features:
+        return None
+    dots = Avx2Words(), Avx2Nibbles()
+    return InstructionSet(
+        *dots, lanes=8, register="x", accumulators=12, tokens=3, tiles=1, streams=4
+    )
+
+
 def instruction_set(arch: str, features: Collection[str]) -> InstructionSet | None:
     """The best set for a CPU, or None if there are no kernels for it."""
     if arch == "x86_64":
-        avx2 = InstructionSet(
-            Avx2Words(), Avx2Nibbles(), lanes=8, register="x", accumulators=12, tokens=3, streams=4
-        )
-        return avx2 if {"avx2", "fma", "f16c"} <= set(features) else None
+        return _x86(set(features))
     names = _AARCH64 if arch == "aarch64" else _ARMV7
     q8, q4 = (NeonDot, NeonDot) if "dotprod" in features else (NeonBytes, NeonNibbles)
     dots = q8(names), q4(names)
     if arch == "aarch64":
-        return InstructionSet(*dots, lanes=4, register="w", accumulators=24, tokens=2, streams=2)
+        return InstructionSet(
+            *dots, lanes=4, register="w", accumulators=24, tokens=2, tiles=1, streams=2
+        )
     return InstructionSet(
         *dots,
         lanes=4,
         register="w",
         accumulators=8,
         tokens=1,
+        tiles=1,
         streams=1,
         widen_halves=_widen_halves_armv7,
     )

@@ -121,7 +121,7 @@ class Rows(KeyValues):
     """Keys and values as a projection leaves them. Best for one query, which reads each once."""
 
     def score(self, memory: Memory, tile: Tile, block: Value) -> None:
-        keys, size, lanes = memory[self.keys.operand].view(F32), self.keys.size, 2 * HEAD_LANES
+        keys, size, lanes = memory[self.keys.operand].view(F32), self.keys.size, HEAD_LANES
         for position in loop(block, minimum(block + POSITIONS, tile.stop)):
             at = self.keys.offset(position, tile.head)
             for line in range(0, size, CACHE_LINE // 4):

@@ -5,6 +5,7 @@ Both add a token's blocks in the same order, so they give it the same bits.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import lcm
 
 from ..builder import Buffer, Var, ceil_div, local_array, loop, when, workgroup_id
 from ..launch import Extents, Memory, Program
@@ -17,7 +18,6 @@ from .vectors import CACHE_LINE, exp, join, load_padded, resize, split
 
 _LARGEST_PIECE_BYTES = 1 << 20
 _TOKENS_PER_WORKGROUP = 64
-_TILES_PER_WORKGROUP = 2
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ class MatrixVector(Product):
                     record = tile * self.tile_bytes + block * format.record_bytes
                     for line in range(0, format.record_bytes, CACHE_LINE):
                         weights.prefetch(record + (self.isa.prefetch + line))
-                    [term] = format.multiply(weights, record, words, [block * format.input_words])
+                    [term] = format.multiply(weights, [record], words, [block * format.input_words])
                     total.value = term.added_to(total.value)
             done = _stored(totals)
             for turn in loop(0, streams):
@@ -129,38 +129,48 @@ class MatrixVector(Product):
 class MatrixProduct(Product):
     """Prepared tokens. A tile stays in the first-level cache while they pass over it."""
 
+    @property
+    def _tiles_per_workgroup(self) -> int:
+        """An even number, so that no two workgroups of a gated product share a cache line."""
+        return lcm(2, self.isa.tiles)
+
     def workgroups(self, extents: Extents) -> Sequence[Index]:
         return [
-            ceil_div(self.tiles, _TILES_PER_WORKGROUP),
+            ceil_div(self.tiles, self._tiles_per_workgroup),
             ceil_div(extents["tokens"], _TOKENS_PER_WORKGROUP),
         ]
 
     def run(self, memory: Memory, extents: Extents) -> None:
-        first_tile = workgroup_id(0) * _TILES_PER_WORKGROUP
+        first_tile = workgroup_id(0) * self._tiles_per_workgroup
+        last_tile = minimum(first_tile + self._tiles_per_workgroup, self.tiles)
         start = workgroup_id(1) * _TOKENS_PER_WORKGROUP
         stop = minimum(start + _TOKENS_PER_WORKGROUP, extents["tokens"])
-        for tile in loop(first_tile, minimum(first_tile + _TILES_PER_WORKGROUP, self.tiles)):
+        for tile in loop(first_tile, last_tile, self.isa.tiles):
             for first in loop(start, stop, self.isa.tokens):
                 self._multiply(memory, tile, first, stop)
 
     def _multiply(self, memory: Memory, tile: Value, first: Value, stop: Value) -> None:
-        format, count = self.format, self.isa.tokens
+        format, count, group = self.format, self.isa.tokens, self.isa.tiles
         weights, words = memory["weights"].view(I8), memory["prepared"].view(I32)
-        totals = [Var(const(0, F32[TILE])) for _ in range(count)]
+        totals = [Var(const(0, F32[TILE])) for _ in range(group * count)]
+        starts = [minimum(tile + n, self.tiles - 1) * self.tile_bytes for n in range(group)]
         rows = [minimum(first + n, stop - 1) * self.token_words for n in range(count)]
-        # Each pass over this tile fetches one more cache line of each record of the next.
-        ahead = self.tile_bytes + first // count * CACHE_LINE % format.record_bytes
+        # Each pass over these tiles fetches one more cache line of each record of the next.
+        ahead = group * self.tile_bytes + first // count * CACHE_LINE % format.record_bytes
         for block in loop(0, self.row.blocks):
-            record = tile * self.tile_bytes + block * format.record_bytes
-            weights.prefetch(record + ahead)
+            records = [start + block * format.record_bytes for start in starts]
+            for record in records:
+                weights.prefetch(record + ahead)
             blocks = [row + block * format.input_words for row in rows]
-            for total, term in zip(
-                totals, format.multiply(weights, record, words, blocks), strict=True
-            ):
+            terms = format.multiply(weights, records, words, blocks)
+            for total, term in zip(totals, terms, strict=True):
                 total.value = term.added_to(total.value)
         done = _stored(totals)
-        for token in loop(first, minimum(first + count, stop)):
-            self.finish(memory, done.load((token - first) * TILE, TILE), token, tile)
+        for n in loop(0, minimum(group, self.tiles - tile)):
+            for token in loop(0, minimum(count, stop - first)):
+                self.finish(
+                    memory, done.load((n * count + token) * TILE, TILE), first + token, tile + n
+                )
 
 
 def _stored(totals: Sequence[Var]) -> Buffer:

@@ -1,0 +1,64 @@
+// How fast this machine reads memory, in GB/s: the limit on decoding.
+//
+//   bandwidth FILE THREADS
+//
+// It maps the file, as a runner does, and gives the best of several ways to read it.
+
+#include <fcntl.h>
+#include <pthread.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <time.h>
+#include <unistd.h>
+
+enum { MOST_STREAMS = 8, MOST_THREADS = 64, PASSES = 8, LINES_AHEAD = 16 };
+typedef uint64_t Line __attribute__((vector_size(64)));
+
+static const Line *file;
+static size_t share, streams;  // A thread reads `share` lines a pass, in several places at once.
+
+static void *read_share(void *thread) {
+  const Line *first = file + (uintptr_t)thread * share;
+  size_t run = share / streams;
+  Line total = {0};
+  for (int pass = 0; pass < PASSES; pass++)
+    for (const Line *line = first; line < first + run; line++)
+      for (size_t stream = 0; stream < streams; stream++) {
+        __builtin_prefetch(line + stream * run + LINES_AHEAD);
+        total += line[stream * run];
+      }
+  volatile Line kept = total;
+  (void)kept;
+  return NULL;
+}
+
+static double seconds(void) {
+  struct timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return now.tv_sec + now.tv_nsec * 1e-9;
+}
+
+int main(int count, char **arguments) {
+  int descriptor = count == 3 ? open(arguments[1], O_RDONLY) : -1;
+  size_t size = lseek(descriptor, 0, SEEK_END), threads = count == 3 ? atoi(arguments[2]) : 0;
+  file = mmap(NULL, size, PROT_READ, MAP_SHARED | MAP_POPULATE, descriptor, 0);
+  if (file == MAP_FAILED || threads < 1 || threads > MOST_THREADS) {
+    fputs("usage: bandwidth FILE THREADS\n", stderr);
+    return 1;
+  }
+  share = size / sizeof(Line) / threads;
+  double best = 0;
+  for (streams = 1; streams <= MOST_STREAMS; streams *= 2) {
+    pthread_t handles[MOST_THREADS];
+    double start = seconds();
+    for (uintptr_t n = 0; n < threads; n++) pthread_create(handles + n, NULL, read_share, (void *)n);
+    for (size_t n = 0; n < threads; n++) pthread_join(handles[n], NULL);
+    double rate = 1e-9 * PASSES * size / (seconds() - start);
+    if (getenv("V")) printf("%zu: %.1f\n", streams, rate);
+    if (rate > best) best = rate;
+  }
+  printf("%.2f\n", best);
+  return 0;
+}
