@@ -21,6 +21,7 @@ class Decoder:
     """Traces `hidden(tokens, cache, *context)` once for a chunk of tokens and once for one token.
 
     `context` is what every step reads besides its cache, such as an encoder's keys and values.
+    Without `chunked`, a prompt goes in token by token, which halves the code to compile.
     """
 
     def __init__(
@@ -29,8 +30,11 @@ class Decoder:
         attention: Sequence[AttentionSpec],
         hidden: Callable[..., Tensor],
         context: Sequence[TensorType] = (),
+        *,
+        chunked: bool = True,
     ) -> None:
         self.module = module
+        self.chunk = PREFILL_CHUNK if chunked else 1
         self.layouts = [cache_layout(spec, module.kernels) for spec in attention]
         buffers = [layout.type(_rows_dim(layout)) for layout in self.layouts]
 
@@ -42,7 +46,8 @@ class Decoder:
         def prepare(tokens: Extent) -> Graph:
             return module.prepare(trace(step, TensorType([tokens], DType.I32), *buffers, *context))
 
-        self.prefill, self.decode = prepare(TOKENS), prepare(1)
+        self.decode = prepare(1)
+        self.prefill = prepare(TOKENS) if chunked else self.decode
 
     def head(
         self,
@@ -62,7 +67,7 @@ class Decoder:
 
     def largest_extents(self, positions: int) -> dict[Dim, int]:
         """The steps' dynamic extents when the last chunk of `positions` is added."""
-        tokens = min(PREFILL_CHUNK, positions)
+        tokens = min(self.chunk, positions)
         rows = {_rows_dim(x): -(-positions // x.positions_per_row) for x in self.layouts}
         return {TOKENS: tokens, PAST: positions - tokens} | rows
 
@@ -89,11 +94,11 @@ class Run:
 
     def prefill(self, tokens: DeviceTensor) -> DeviceTensor:
         """Adds one or more tokens, a chunk at a time, and gives the last one's hidden state."""
-        count = tokens.extents[0]
+        count, size = tokens.extents[0], self._decoder.chunk
         hidden = allocate(self._decoder.decode.outputs[0].shape.static())
         last = Var(hidden.value)
-        for start in loop(0, count, PREFILL_CHUNK):
-            chunk = tokens.rows(start, minimum(count - start, PREFILL_CHUNK))
+        for start in loop(0, count, size):
+            chunk = tokens.rows(start, 1 if size == 1 else minimum(count - start, size))
             last.value = self._step(self._decoder.prefill, chunk).value
         return hidden.holding(last.value)
 
