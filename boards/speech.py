@@ -47,7 +47,7 @@ def compile_speech_model(
     def restrict(logits: Tensor, position: Extent) -> Tensor:
         return model.restrict(logits, ops.size(position).reshape(1))
 
-    decoder = Decoder(module, model.attention, hidden, encoder.cross_types)
+    decoder = Decoder(module, model.attention, hidden, encoder.cross_types, chunked=False)
     head = decoder.head(model.logits, restrict)
 
     def transcribe(request: DeviceTensor, *state: DeviceTensor) -> list[DeviceTensor]:
@@ -63,7 +63,7 @@ def compile_speech_model(
     state = [TensorType([Dim(f"state {index}"), width]) for index, width in widths]
     module.add_function(TRANSCRIBE, [REQUEST, *state], transcribe)
     largest = decoder.largest_extents(model.max_positions) | encoder.largest_extents()
-    check_bindings([encoder.graph, decoder.prefill, decoder.decode, head], largest, profile)
+    check_bindings([encoder.graph, decoder.decode, head], largest, profile)
     compiled = compile_module(
         module, profile, folder, external_weights=external_weights, progress=progress
     )
