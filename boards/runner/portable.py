@@ -1,6 +1,7 @@
 """Cross-compiles the portable runner from the C files beside this one."""
 
 import hashlib
+import shlex
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -12,6 +13,7 @@ from .store import cached_program
 
 SOURCE_FOLDER = Path(__file__).parent
 C_FLAGS = ("-std=c11", "-D_GNU_SOURCE", "-D_FILE_OFFSET_BITS=64", "-Wall", "-Wextra", "-pthread")
+_ZIGLANG = "ziglang==0.17.1"
 _TARGETS = {
     # Without NEON, so that the runner starts on the CPUs that it has to refuse.
     "armv7": ("-target", "arm-linux-musleabihf", "-mcpu=generic+v7a+vfp3d16-neon-d32"),
@@ -43,7 +45,7 @@ def _compile(arch: str, program: Path) -> None:
     if find_spec("ziglang") is None:
         raise SkdeployError(
             f"IREE has no runner for this {arch} board, and compiling ours needs ziglang. "
-            "Install it with: pip install 'skdeploy[arm32]'"
+            f"It is the extra `arm32`: {shlex.quote(sys.executable)} -m pip install {_ZIGLANG}"
         )
     sources = sorted(SOURCE_FOLDER.glob("*.c"))
     result = subprocess.run(
