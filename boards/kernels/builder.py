@@ -152,10 +152,10 @@ class Buffer:
         whole = value.type == self.element
         statement(f"memref.store {at}" if whole else f"vector.store {at}, {value.type}")
 
-    def prefetch(self, offset: Index) -> None:
-        """A hint to a CPU; the offset may lie outside the buffer."""
+    def prefetch(self, offset: Index, level: int = 1) -> None:
+        """Ask a CPU to fetch into that level of its cache. The offset may lie outside."""
         at = f"{self.name}[{as_value(offset)}]"
-        statement(f"memref.prefetch {at}, read, locality<3>, data : {self.memref}")
+        statement(f"memref.prefetch {at}, read, locality<{4 - level}>, data : {self.memref}")
 
 
 @dataclass(frozen=True)

@@ -17,11 +17,27 @@ from ....export.quantize import BLOCK
 from ..builder import Buffer, Var, loop
 from ..maths import inverse_step, magnitude_bits
 from ..values import F32, I8, I16, I32, Index, Value, const, fma, maximum
-from .isa import Dot, InstructionSet
-from .vectors import join, reduce, round_to_int, split
+from .isa import Dot, InstructionSet, Streaming
+from .vectors import CACHE_LINE, join, reduce, round_to_int, split
 
 TILE = 16
 _SCALE_BYTES = 2 * TILE
+
+
+@dataclass(frozen=True)
+class Record:
+    weights: Buffer
+    start: Value
+    streaming: Streaming | None = None
+    """Set if memory is read in order from here on, so that it pays to ask ahead."""
+
+    def load(self, offset: Index, size: int = 0) -> Value:
+        return self.weights.load(self.start + offset, size)
+
+    def read_ahead(self, offset: Index) -> None:
+        """Call it once for each cache line, between loads: a burst of requests is slower."""
+        if self.streaming:
+            self.weights.prefetch(self.start + offset + self.streaming.ahead, self.streaming.level)
 
 
 class Format(ABC):
@@ -46,12 +62,12 @@ class Format(ABC):
 
     @abstractmethod
     def multiply(
-        self, weights: Buffer, records: Sequence[Value], words: Buffer, blocks: Sequence[Index]
+        self, records: Sequence[Record], words: Buffer, blocks: Sequence[Index]
     ) -> list["Term"]:
         """Each record times one block of each token, in that order."""
 
     @abstractmethod
-    def weight(self, weights: Buffer, record: Value, row: Value, column: Value) -> Value:
+    def weight(self, record: Record, row: Value, column: Value) -> Value:
         """One weight of a record, as f32."""
 
 
@@ -126,12 +142,15 @@ class Quantized(Format):
             offset = (reduce(codes) * -self._zero).to(F32) * scale
             words.store(at + self._code_words + 1, offset.bitcast(I32))
 
-    def _steps(self, weights: Buffer, record: Value) -> Iterator[list[Value]]:
+    def _steps(self, record: Record) -> Iterator[list[Value]]:
         """Each step's codes, in pieces of one group of one register's rows."""
         size = self.isa.lanes * self.dot.group
+        record.read_ahead(0)
         for at in range(_SCALE_BYTES, self.record_bytes, self._step_codes):
+            if at % CACHE_LINE == _SCALE_BYTES:
+                record.read_ahead(at)
             pieces = [
-                weights.load(record + (at + n), size) for n in range(0, self._step_codes, size)
+                record.load(at + n, size) for n in range(0, self._step_codes, size)
             ]
             if self.bits == 8:
                 yield pieces
@@ -140,12 +159,12 @@ class Quantized(Format):
                 yield [piece.shift_right_unsigned(4) for piece in pieces]
 
     def multiply(
-        self, weights: Buffer, records: Sequence[Value], words: Buffer, blocks: Sequence[Index]
+        self, records: Sequence[Record], words: Buffer, blocks: Sequence[Index]
     ) -> list[Term]:
         dot, registers = self.dot, TILE // self.isa.lanes
         sums = [[[const(0, dot.sums)] * registers for _ in blocks] for _ in records]
         tokens = [dot.inputs(words, block) for block in blocks]
-        for step in zip(*(self._steps(weights, record) for record in records), strict=True):
+        for step in zip(*map(self._steps, records), strict=True):
             tiles = [
                 [[*map(dot.widen, pieces[n::registers])] for n in range(registers)]
                 for pieces in step
@@ -156,12 +175,12 @@ class Quantized(Format):
                     tile[token] = [self.isa.pin(dot.add(*pair, inputs)) for pair in pairs]
         return [
             Term(self._rescale(join([*map(dot.finish, parts)]), words, block), scales)
-            for tile, scales in zip(sums, [self._scales(weights, x) for x in records], strict=True)
+            for tile, scales in zip(sums, map(self._scales, records), strict=True)
             for parts, block in zip(tile, blocks, strict=True)
         ]
 
-    def _scales(self, weights: Buffer, record: Value) -> Value:
-        return self.isa.widen_halves(weights.load(record, _SCALE_BYTES).bitcast(I16))
+    def _scales(self, record: Record) -> Value:
+        return self.isa.widen_halves(record.load(0, _SCALE_BYTES).bitcast(I16))
 
     def _rescale(self, sums: Value, words: Buffer, block: Index) -> Value:
         scale = words.load(block + self._code_words).bitcast(F32)
@@ -169,15 +188,15 @@ class Quantized(Format):
             return sums.to(F32) * scale
         return fma(sums.to(F32), scale, words.load(block + self._code_words + 1).bitcast(F32))
 
-    def weight(self, weights: Buffer, record: Value, row: Value, column: Value) -> Value:
+    def weight(self, record: Record, row: Value, column: Value) -> Value:
         group, size = self.dot.group, self._step_codes
         place = (column // group * TILE + row) * group + column % group
         if self.bits == 8:
-            code = weights.load(record + _SCALE_BYTES + place)
+            code = record.load(_SCALE_BYTES + place)
         else:
-            both = weights.load(record + _SCALE_BYTES + place // (2 * size) * size + place % size)
+            both = record.load(_SCALE_BYTES + place // (2 * size) * size + place % size)
             code = (both >> (place // size % 2 * 4).to(I8)) & 15
-        return (code + -self._zero).to(F32) * self._scales(weights, record)[row]
+        return (code + -self._zero).to(F32) * self._scales(record)[row]
 
 
 @dataclass(frozen=True)
@@ -205,8 +224,8 @@ class Floats(Format):
     def prepare(self, values: Value, words: Buffer, at: Index) -> None:
         words.store(at, values.bitcast(I32))
 
-    def _column(self, weights: Buffer, record: Value, column: Index) -> Value:
-        raw = weights.load(record + column * self._column_bytes, self._column_bytes)
+    def _column(self, record: Record, column: Index) -> Value:
+        raw = record.load(column * self._column_bytes, self._column_bytes)
         if self.name == "f16":
             return self.isa.widen_halves(raw.bitcast(I16))
         if self.name == "bf16":
@@ -216,22 +235,25 @@ class Floats(Format):
         return raw.bitcast(F32)
 
     def multiply(
-        self, weights: Buffer, records: Sequence[Value], words: Buffer, blocks: Sequence[Index]
+        self, records: Sequence[Record], words: Buffer, blocks: Sequence[Index]
     ) -> list[Term]:
         lanes = self.isa.lanes
         cells = list(product(range(len(records)), blocks))
         sums = [[Var(const(0, F32[lanes])) for _ in range(TILE // lanes)] for _ in cells]
         for first in loop(0, BLOCK, 4):
-            for column in (first + n for n in range(4)):
-                tiles = [split(self._column(weights, record, column), lanes) for record in records]
+            for n in range(4):
+                column = first + n
+                if n * self._column_bytes % CACHE_LINE == 0:
+                    records[0].read_ahead(column * self._column_bytes)
+                tiles = [split(self._column(record, column), lanes) for record in records]
                 for totals, (tile, block) in zip(sums, cells, strict=True):
                     x = words.load(block + column).bitcast(F32)
                     for total, part in zip(totals, tiles[tile], strict=True):
                         total.value = self.isa.pin(fma(part, x, total.value))
         return [Term(join([total.value for total in totals])) for totals in sums]
 
-    def weight(self, weights: Buffer, record: Value, row: Value, column: Value) -> Value:
-        return self._column(weights, record, column)[row]
+    def weight(self, record: Record, row: Value, column: Value) -> Value:
+        return self._column(record, column)[row]
 
 
 def weight_format(isa: InstructionSet, name: str) -> Format:

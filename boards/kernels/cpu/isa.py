@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 
 from ..builder import Buffer
@@ -164,6 +165,18 @@ def _widen_halves_armv7(bits: Value) -> Value:
 
 
 @dataclass(frozen=True)
+class Streaming:
+    """How to keep memory busy while reading what is used once."""
+
+    streams: int
+    """The places in a matrix that are read at once."""
+    ahead: int
+    """How many bytes ahead of each place to ask for."""
+    level: int
+    """The cache level to ask them into."""
+
+
+@dataclass(frozen=True)
 class InstructionSet:
     q8: Dot
     q4: Dot
@@ -177,10 +190,7 @@ class InstructionSet:
     """The tokens that a matrix product multiplies by each load of weights."""
     tiles: int
     """The tiles that it multiplies by each load of activations."""
-    streams: int
-    """The places in a matrix that a matrix-vector product reads at once."""
-    prefetch: int = 512
-    """How many bytes ahead of each of those places it asks for."""
+    streaming: Streaming
     widen_halves: Callable[[Value], Value] = _widen_halves
     """From the bits of f16 values, as i16, to f32."""
 
@@ -193,18 +203,18 @@ class InstructionSet:
         return op(f"llvm.inline_asm has_side_effects {operands}", value.type)
 
 
+# An x86 core can wait on more lines in its second cache than in its first. Small ARM cores run in
+# order, and stall on anything that is not in the first.
+_X86_STREAMING, _ARM_STREAMING = Streaming(4, 1024, level=2), Streaming(1, 384, level=1)
+
+
 def _x86(features: set[str]) -> InstructionSet | None:
+    x86 = partial(InstructionSet, streaming=_X86_STREAMING)
     if {"avx512f", "avx512bw", "avx512vl", "avx512vnni"} <= features:
-        dot = Avx512()
-        return InstructionSet(
-            dot, dot, lanes=16, register="v", accumulators=24, tokens=4, tiles=3, streams=4
-        )
-    if not {"avx2", "fma", "f16c"} <= features:
-        return None
-    dots = Avx2Words(), Avx2Nibbles()
-    return InstructionSet(
-        *dots, lanes=8, register="x", accumulators=12, tokens=3, tiles=1, streams=4
-    )
+        return x86(Avx512(), Avx512(), 16, "v", accumulators=24, tokens=4, tiles=3)
+    if {"avx2", "fma", "f16c"} <= features:
+        return x86(Avx2Words(), Avx2Nibbles(), 8, "x", accumulators=12, tokens=3, tiles=1)
+    return None
 
 
 def instruction_set(arch: str, features: Collection[str]) -> InstructionSet | None:
@@ -213,18 +223,7 @@ def instruction_set(arch: str, features: Collection[str]) -> InstructionSet | No
         return _x86(set(features))
     names = _AARCH64 if arch == "aarch64" else _ARMV7
     q8, q4 = (NeonDot, NeonDot) if "dotprod" in features else (NeonBytes, NeonNibbles)
-    dots = q8(names), q4(names)
+    arm = partial(InstructionSet, q8(names), q4(names), 4, "w", tiles=1, streaming=_ARM_STREAMING)
     if arch == "aarch64":
-        return InstructionSet(
-            *dots, lanes=4, register="w", accumulators=24, tokens=2, tiles=1, streams=2
-        )
-    return InstructionSet(
-        *dots,
-        lanes=4,
-        register="w",
-        accumulators=8,
-        tokens=1,
-        tiles=1,
-        streams=1,
-        widen_halves=_widen_halves_armv7,
-    )
+        return arm(accumulators=24, tokens=2)
+    return arm(accumulators=8, tokens=1, widen_halves=_widen_halves_armv7)

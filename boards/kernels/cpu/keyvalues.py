@@ -196,12 +196,15 @@ class Cache(KeyValues):
     def _codes(self, memory: Memory) -> Buffer:
         return memory["cache"].view(self.format.element)
 
-    def _prefetch(self, memory: Memory, at: Value, count: int) -> None:
+    def _prefetch(self, memory: Memory, tile: Tile, at: Value, count: int) -> None:
         for line in range(0, count, CACHE_LINE * 8 // self.format.element.bits):
-            self._codes(memory).prefetch(at + line)
+            self._codes(memory).prefetch(at + line, tile.isa.streaming.level)
 
     def score(self, memory: Memory, tile: Tile, block: Value) -> None:
         format, lanes, codes = self.format, tile.isa.lanes, self._codes(memory)
+        if format.narrow:
+            scales = format.values(tile.head, block + POSITIONS) + POSITIONS * format.size
+            self._prefetch(memory, tile, scales, 4 * POSITIONS)
         for column in loop(0, POSITIONS, tile.width):
             parts = range(tile.width // lanes)
             sums = [[Var(const(0, F32[lanes])) for _ in parts] for _ in range(tile.rows)]
@@ -209,7 +212,7 @@ class Cache(KeyValues):
             for n in loop(0, self.keys.size):
                 at, query = keys + n * POSITIONS, tile.first + n
                 if tile.width == POSITIONS:
-                    self._prefetch(memory, at + POSITIONS * format.size, POSITIONS)
+                    self._prefetch(memory, tile, at + POSITIONS * format.size, POSITIONS)
                 tile.add_products(
                     sums,
                     lambda row, query=query: tile.queries.load(query + row * format.size),
@@ -234,7 +237,7 @@ class Cache(KeyValues):
     ) -> Callable[[int, int], Value]:
         format, within = self.format, position * self.format.size + column
         if tile.width == POSITIONS:
-            self._prefetch(memory, format.keys(tile.head, block + SEGMENT) + within, POSITIONS)
+            self._prefetch(memory, tile, format.keys(tile.head, block + SEGMENT) + within, POSITIONS)
         at = format.values(tile.head, block) + within
         return lambda offset, _: self._codes(memory).load(at + offset, tile.isa.lanes).to(F32)
 

@@ -11,7 +11,7 @@ from ..builder import Buffer, Var, ceil_div, local_array, loop, when, workgroup_
 from ..launch import Extents, Memory, Program
 from ..maths import activate
 from ..values import F32, I8, I32, Index, Value, const, minimum
-from .formats import TILE, Format
+from .formats import TILE, Format, Record
 from .isa import InstructionSet
 from .rows import Row
 from .vectors import CACHE_LINE, exp, join, load_padded, resize, split
@@ -77,25 +77,19 @@ class Product(Program):
 
 @dataclass(frozen=True)
 class MatrixVector(Product):
-    """One token. Every workgroup prepares it anew, which is cheaper than one more dispatch.
-
-    A workgroup reads several runs of tiles at once: one stream cannot keep memory busy.
-    """
+    """One token. Every workgroup prepares it anew, which is cheaper than one more dispatch."""
 
     threads: int
 
-    @property
-    def _pieces(self) -> int:
-        rounds = -(-self.tiles * self.tile_bytes // (self.threads * _LARGEST_PIECE_BYTES))
-        return self.threads * rounds
-
     def _run_length(self, streams: int) -> int:
-        return -(-self.tiles // (self._pieces * streams))
+        """The tiles in each of a workgroup's streams."""
+        rounds = -(-self.tiles * self.tile_bytes // (self.threads * _LARGEST_PIECE_BYTES))
+        return -(-self.tiles // (self.threads * rounds * streams))
 
     @property
     def _streams(self) -> int:
         """As many as share the tiles out most evenly."""
-        most = self.isa.streams
+        most = self.isa.streaming.streams
         choices = range(most, (most - 1) // 2, -1)
         return min(choices, key=lambda streams: streams * self._run_length(streams))
 
@@ -103,26 +97,27 @@ class MatrixVector(Product):
         return [ceil_div(self.tiles, self._streams * self._run_length(self._streams))]
 
     def run(self, memory: Memory, extents: Extents) -> None:
-        format, streams, length = self.format, self._streams, self._run_length(self._streams)
-        weights, first = memory["weights"].view(I8), workgroup_id(0) * (streams * length)
-        words = local_array(I32, self.token_words)
-        for stream in loop(0, streams):
-            for line in loop(0, self.isa.prefetch, CACHE_LINE):
-                weights.prefetch((first + stream * length) * self.tile_bytes + line)
+        format, streaming, weights = self.format, self.isa.streaming, memory["weights"].view(I8)
+        streams, length = self._streams, self._run_length(self._streams)
+        first, words = workgroup_id(0) * (streams * length), local_array(I32, self.token_words)
+        for line in loop(0, streaming.ahead, CACHE_LINE):
+            for stream in range(streams):
+                start = (first + stream * length) * self.tile_bytes
+                weights.prefetch(start + line, streaming.level)
         self.row.prepare(format, memory, 0, words)
+        totals = local_array(F32, streams * TILE)
         for step in loop(first, first + length):
-            tiles = [minimum(step + n * length, self.tiles - 1) for n in range(streams)]
-            totals = [Var(const(0, F32[TILE])) for _ in tiles]
+            totals.store(0, const(0, F32[streams * TILE]))
             for block in loop(0, self.row.blocks):
-                for tile, total in zip(tiles, totals, strict=True):
-                    record = tile * self.tile_bytes + block * format.record_bytes
-                    for line in range(0, format.record_bytes, CACHE_LINE):
-                        weights.prefetch(record + (self.isa.prefetch + line))
-                    [term] = format.multiply(weights, [record], words, [block * format.input_words])
-                    total.value = term.added_to(total.value)
-            done = _stored(totals)
-            for turn in loop(0, streams):
-                self.finish(memory, done.load(turn * TILE, TILE), 0, step + turn * length)
+                # Unrolled, this loop is a third slower on x86.
+                for stream in loop(0, streams):
+                    tile = minimum(step + stream * length, self.tiles - 1)
+                    start = tile * self.tile_bytes + block * format.record_bytes
+                    record = Record(weights, start, streaming)
+                    [term] = format.multiply([record], words, [block * format.input_words])
+                    totals.store(stream * TILE, term.added_to(totals.load(stream * TILE, TILE)))
+            for stream in loop(0, streams):
+                self.finish(memory, totals.load(stream * TILE, TILE), 0, step + stream * length)
 
 
 @dataclass(frozen=True)
@@ -158,11 +153,11 @@ class MatrixProduct(Product):
         # Each pass over these tiles fetches one more cache line of each record of the next.
         ahead = group * self.tile_bytes + first // count * CACHE_LINE % format.record_bytes
         for block in loop(0, self.row.blocks):
-            records = [start + block * format.record_bytes for start in starts]
+            records = [Record(weights, start + block * format.record_bytes) for start in starts]
             for record in records:
-                weights.prefetch(record + ahead)
+                weights.prefetch(record.start + ahead)
             blocks = [row + block * format.input_words for row in rows]
-            terms = format.multiply(weights, records, words, blocks)
+            terms = format.multiply(records, words, blocks)
             for total, term in zip(totals, terms, strict=True):
                 total.value = term.added_to(total.value)
         done = _stored(totals)

@@ -22,7 +22,7 @@ from ..values import (
     minimum,
     select,
 )
-from .formats import TILE, Format
+from .formats import TILE, Format, Record
 from .vectors import load_padded, reduce, resize, spans
 
 _TOKENS_PER_WORKGROUP = 8
@@ -137,8 +137,8 @@ class Embed(PerToken):
             row = minimum(maximum(memory["ids"].view(I32).load(token), 0), self.rows - 1).to(INDEX)
             for column in loop(0, width):
                 block = row // TILE * self.row.blocks + column // BLOCK
-                record = block * self.format.record_bytes
-                value = self.format.weight(weights, record, row % TILE, column % BLOCK)
+                record = Record(weights, block * self.format.record_bytes)
+                value = self.format.weight(record, row % TILE, column % BLOCK)
                 y.store(token * width + column, value)
 
 
