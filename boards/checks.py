@@ -1,7 +1,7 @@
 """Whether a board can run what a profile builds, and what to do where it cannot."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..export.errors import SkdeployError
 from .drivers import VulkanDevice
@@ -11,11 +11,14 @@ from .profile import Gpu, Profile
 from .recommend import recommend_cpu_profile
 
 VULKAN_API = (1, 3)
-VULKAN_FEATURES = (
+_RUNTIME_FEATURES = (
     "bufferDeviceAddress",
     "timelineSemaphore",
     "scalarBlockLayout",
     "synchronization2",
+)
+VULKAN_FEATURES = (
+    *_RUNTIME_FEATURES,
     "storageBuffer8BitAccess",
     "storageBuffer16BitAccess",
     "shaderInt8",
@@ -53,12 +56,22 @@ def refuse(problems: Iterable[Problem], device: str) -> None:
 def check_board(
     facts: Facts, profile: Profile, *, memory_bytes: int = 0, disk_bytes: int = 0
 ) -> list[Problem]:
-    """Check the CPU, the memory that a bundle needs, and the folder that it is copied to."""
+    """Check the CPU, the memory that a bundle needs, and what copying it there needs."""
     return [
+        *check_programs(facts),
         *check_cpu(facts, profile),
         *check_memory(facts, memory_bytes),
         *check_folder(facts, disk_bytes),
     ]
+
+
+def check_programs(facts: Facts) -> Iterator[Problem]:
+    if facts.missing_programs:
+        yield Problem(
+            "missing-program",
+            f"The board has no {', '.join(facts.missing_programs)} on its PATH.",
+            "Install coreutils, or a BusyBox with those applets.",
+        )
 
 
 def check_cpu(facts: Facts, profile: Profile | None) -> Iterator[Problem]:
@@ -143,8 +156,18 @@ def check_folder(facts: Facts, needed: int) -> Iterator[Problem]:
         )
 
 
+def device_in_use(devices: Sequence[VulkanDevice]) -> VulkanDevice | None:
+    """IREE takes the first device that its runtime can drive. With none, the first is to blame."""
+    usable = (
+        device
+        for device in devices
+        if device.api >= VULKAN_API and all(device.features.get(x, True) for x in _RUNTIME_FEATURES)
+    )
+    return next(usable, devices[0] if devices else None)
+
+
 def check_gpu(facts: Facts, devices: Sequence[VulkanDevice], gpu: Gpu | None) -> list[Problem]:
-    """Check the device that the runner will use, which is the first."""
+    """Check the device that the runner will use, and say why it passes over any before it."""
     problems = []
     has_hardware = any(not device.is_software for device in devices)
     if facts.gpu_nodes and not any(facts.gpu_nodes.values()) and not has_hardware:
@@ -156,8 +179,10 @@ def check_gpu(facts: Facts, devices: Sequence[VulkanDevice], gpu: Gpu | None) ->
                 fatal=not devices,
             )
         )
-    if devices:
-        return [*problems, *_check_driver(devices[0], gpu, has_hardware)]
+    if used := device_in_use(devices):
+        for skipped in devices[: devices.index(used)]:
+            problems += (replace(x, fatal=False) for x in _check_driver(skipped, None, True))
+        return [*problems, *_check_driver(used, gpu, has_hardware)]
     missing = Problem(
         "no-vulkan",
         "The runner finds no Vulkan device.",

@@ -62,6 +62,8 @@ class Facts:
     """Each GPU device node, and whether this user may open it."""
     own_runner: str | None
     """An `iree-run-module` on the board's PATH."""
+    missing_programs: tuple[str, ...]
+    """Those that pushes and runs need. A BusyBox may be built without any of them."""
 
 
 def gather_facts(run: Callable[[str], str], folder: str) -> Facts:
@@ -108,6 +110,7 @@ def parse_facts(output: str) -> Facts:
         folder=_folder(sections),
         gpu_nodes={line[2:]: line[0] == "y" for line in sections["gpu"].splitlines()},
         own_runner=sections["runner"] or None,
+        missing_programs=tuple(sections.get("missing", "").split()),
     )
 
 

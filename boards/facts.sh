@@ -32,6 +32,8 @@ for node in /dev/mali[0-9]* /dev/dri/renderD*; do
   if [ -r "$node" ] && [ -w "$node" ]; then echo "y $node"; elif [ -e "$node" ]; then echo "n $node"; fi
 done
 section runner; command -v iree-run-module
+section missing
+for name in cat chmod grep ls mkfifo mv sha256sum sleep touch; do type $name >/dev/null || echo $name; done
 
 case $folder in
   "~" | "~/"*) folder=$HOME${folder#"~"} ;;

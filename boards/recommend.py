@@ -1,7 +1,6 @@
 """The profile that suits a board."""
 
 import re
-from collections.abc import Sequence
 from typing import Any
 
 from .drivers import VulkanDevice
@@ -33,14 +32,13 @@ def recommend_cpu_profile(facts: Facts) -> str | None:
     return None
 
 
-def recommend_gpu_profile(devices: Sequence[VulkanDevice]) -> str | None:
-    """The built-in profile for the device that the runner would use."""
-    if not devices or devices[0].is_software:
+def recommend_gpu_profile(device: VulkanDevice | None) -> str | None:
+    if device is None or device.is_software:
         return None
     for pattern, name in _GPUS.items():
-        if re.search(pattern, devices[0].name):
+        if re.search(pattern, device.name):
             return name
-    return "desktop-gpu" if devices[0].subgroup_size == 32 else None
+    return "desktop-gpu" if device.subgroup_size == 32 else None
 
 
 def profile_for(facts: Facts, device: str) -> str | None:

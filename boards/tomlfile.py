@@ -1,6 +1,7 @@
 """Reading the TOML files that users write, with errors that name the file and the key."""
 
 import difflib
+import re
 import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -19,14 +20,18 @@ def read_toml(path: Path) -> dict[str, Any]:
     try:
         if path.stat().st_size > MAX_BYTES:
             raise SkdeployError(f"{path} is larger than 1 MB, so it cannot be a settings file.")
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        text = path.read_text(encoding="utf-8-sig")
+        return tomllib.loads(text)
     except OSError as error:
         raise SkdeployError(f"Cannot read {path}: {error.strerror}.") from error
     except UnicodeDecodeError as error:
         raise SkdeployError(f"{path} is not UTF-8 text. Save it again as UTF-8.") from error
     except tomllib.TOMLDecodeError as error:
+        # The line's repr shows what the eye misses, such as a no-break space.
+        at = re.search(r"at line (\d+)", str(error))
+        line = text.split("\n")[int(at[1]) - 1 if at else -1]
         raise SkdeployError(
-            f"{path} is not valid TOML: {error}.\n"
+            f"{path} is not valid TOML: {error}.\nThe line is {line[:100]!r}.\n"
             "Write key = \"text\" with straight quotes, and a path with backslashes in 'single' "
             "ones. The file must be UTF-8."
         ) from error
@@ -49,12 +54,17 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 def _explain(model: type[BaseModel], detail: Mapping[str, Any]) -> str:
     key = ".".join(part for part in detail["loc"] if isinstance(part, str))
     match detail["type"]:
+        case "extra_forbidden" if detail["loc"][-1] in model.model_fields:
+            return f"'{detail['loc'][-1]}' belongs above the line [{detail['loc'][0]}]."
         case "extra_forbidden":
             return f"unknown key '{key}'. {suggest(key, _keys(model))}"
         case "missing":
             return f"'{key}' is missing."
         case "value_error":
             return str(detail["ctx"]["error"])
+        case "int_type" | "bool_type" if isinstance(detail["input"], str):
+            wanted = "a whole number" if detail["type"] == "int_type" else "true or false"
+            return f"'{key}' is {detail['input']!r}, but should be {wanted}, without quotes."
         case "tuple_type":
             return f"'{key}' is {detail['input']!r}, but should be a list in [brackets]."
     return f"'{key}' is {detail['input']!r}, but {detail['msg'].removeprefix('Input ')}."

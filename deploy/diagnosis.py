@@ -9,7 +9,15 @@ from shlex import quote
 
 import numpy as np
 
-from ..boards.checks import Problem, check_cpu, check_folder, check_gpu, check_memory
+from ..boards.checks import (
+    Problem,
+    check_cpu,
+    check_folder,
+    check_gpu,
+    check_memory,
+    check_programs,
+    device_in_use,
+)
 from ..boards.drivers import VulkanDevice
 from ..boards.facts import Facts, gather_facts
 from ..boards.profile import Profile, load_profile
@@ -100,7 +108,7 @@ def _examine(
     if bundle:
         diagnosis.problems += check_memory(facts, bundle.manifest.memory_bytes())
     if is_board:
-        diagnosis.problems += check_folder(facts, 0)
+        diagnosis.problems += [*check_programs(facts), *check_folder(facts, 0)]
     if is_board and bundle:
         # The board may hold these files already; `push` works out what is really to be copied.
         space = set(check_folder(facts, bundle.manifest.device_bytes)) - set(diagnosis.problems)
@@ -133,7 +141,7 @@ def _examine_runner(
         # The portable runner has no Vulkan; one that cannot start at all fails the probe below.
         with suppress(SkdeployError):
             diagnosis.vulkan = vulkan_devices(transport, runner)
-        diagnosis.recommended_gpu = recommend_gpu_profile(diagnosis.vulkan)
+        diagnosis.recommended_gpu = recommend_gpu_profile(device_in_use(diagnosis.vulkan))
         if profile.gpu:
             diagnosis.problems += check_gpu(facts, diagnosis.vulkan, profile.gpu)
         elif diagnosis.vulkan or not all(facts.gpu_nodes.values()):

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from ...boards.profile import load_profile
 from ..bundle import Bundle, Weights
 from ..settings import (
     DEFAULT_BUNDLE,
@@ -72,14 +73,16 @@ def open_or_build(settings: Settings) -> Bundle:
 
 
 def _build(settings: Settings) -> Bundle:
+    start = time.monotonic()
+    profile = load_profile(settings.board)  # A mistake in it need not wait for the imports.
+
     from ...boards.checks import megabytes
     from ..building import build
 
-    start = time.monotonic()
     with show_progress() as progress:
         bundle = build(
             settings.model,
-            settings.board,
+            profile,
             weights=settings.weights,
             external_weights=settings.external_weights,
             kernels=settings.kernels,

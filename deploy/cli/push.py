@@ -1,4 +1,4 @@
-"""skdeploy push"""
+"""`skdeploy push`."""
 
 from dataclasses import asdict
 from typing import Annotated

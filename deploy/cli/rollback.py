@@ -1,8 +1,9 @@
-"""skdeploy rollback"""
+"""`skdeploy rollback`."""
 
 from dataclasses import asdict
 
 from .common import (
+    AcceptHostKeyOption,
     BundleOption,
     DeviceOption,
     JsonOption,
@@ -17,6 +18,7 @@ def command(
     bundle: BundleOption = None,
     device: DeviceOption = None,
     remote_dir: RemoteDirOption = None,
+    accept_host_key: AcceptHostKeyOption = False,
     as_json: JsonOption = False,
 ) -> None:
     """Make a board's previous release live again."""
@@ -28,7 +30,13 @@ def command(
     device = device_of(settings)
     kind = read_manifest(bundle).kind if bundle else None
     with show_progress() as progress:
-        release = rollback(device, kind=kind, remote_dir=settings.remote_dir, progress=progress)
+        release = rollback(
+            device,
+            kind=kind,
+            remote_dir=settings.remote_dir,
+            accept_host_key=accept_host_key,
+            progress=progress,
+        )
     if as_json:
         print_json({"device": device, "release": asdict(release)})
     else:

@@ -1,10 +1,11 @@
-"""skdeploy status"""
+"""`skdeploy status`."""
 
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from ...export.errors import SkdeployError
 from .common import (
+    AcceptHostKeyOption,
     BundleOption,
     DeviceOption,
     JsonOption,
@@ -32,6 +33,7 @@ def command(
     bundle: BundleOption = None,
     device: DeviceOption = None,
     remote_dir: RemoteDirOption = None,
+    accept_host_key: AcceptHostKeyOption = False,
     as_json: JsonOption = False,
 ) -> None:
     """Show the releases on a board, and check their files."""
@@ -43,7 +45,12 @@ def command(
     settings = load_settings(bundle=bundle, device=device, remote_dir=remote_dir)
     device = device_of(settings)
     with show_progress() as progress:
-        releases = status(device, remote_dir=settings.remote_dir, progress=progress)
+        releases = status(
+            device,
+            remote_dir=settings.remote_dir,
+            accept_host_key=accept_host_key,
+            progress=progress,
+        )
     if as_json:
         print_json({"device": device, "releases": [asdict(release) for release in releases]})
     elif device in NO_PUSH:

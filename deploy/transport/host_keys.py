@@ -84,7 +84,7 @@ def check_host_key(host: Host, key: paramiko.PKey, known: list[KnownKey], *, acc
     if not (accept or (may_ask and confirm(f"{host.name} is new. Trust its host key {shown}?"))):
         raise SkdeployError(
             f"The host key of {host.name} is unknown ({shown}). If that is the board's key, "
-            "confirm it on a terminal, or run `skdeploy push` with --accept-host-key."
+            "confirm it on a terminal, or run `skdeploy push` or `doctor` with --accept-host-key."
         )
     _record(host, key)
 

@@ -1,8 +1,8 @@
 """Logging in: no password, key files, the agent, then a password."""
 
 import os
-from collections.abc import Callable, Iterator
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -30,8 +30,8 @@ def log_in(connection: paramiko.Transport, host: Host, password: str | None) -> 
     except paramiko.AuthenticationException as refusal:
         _raise_if_unanswered(connection, refusal, [])
     tried: list[str] = []
-    with closing(paramiko.Agent()) as agent:
-        for what, attempt in _attempts(connection, host, allowed, agent, password):
+    with _agent_keys() as agent_keys:
+        for what, attempt in _attempts(connection, host, allowed, agent_keys, password):
             tried.append(what)
             try:
                 attempt()
@@ -46,6 +46,20 @@ def log_in(connection: paramiko.Transport, host: Host, password: str | None) -> 
         f"{host.name} refused the login as {host.user} (authentication failed). "
         f"Tried: {', '.join(dict.fromkeys(tried)) or 'nothing, as no key was found'}. {remedy}."
     )
+
+
+@contextmanager
+def _agent_keys() -> Iterator[Sequence[paramiko.PKey]]:
+    """paramiko raises for an agent that hangs up, as a stale forwarded one does; ssh goes on."""
+    try:
+        agent = paramiko.Agent()
+    except (OSError, UnicodeError, paramiko.SSHException):
+        agent = None
+    if agent is None:
+        yield ()
+        return
+    with closing(agent):
+        yield agent.get_keys()
 
 
 def _raise_if_unanswered(
@@ -64,11 +78,11 @@ def _attempts(
     connection: paramiko.Transport,
     host: Host,
     allowed: list[str],
-    agent: paramiko.Agent,
+    agent_keys: Sequence[paramiko.PKey],
     password: str | None,
 ) -> Iterator[Attempt]:
     if "publickey" in allowed:
-        for what, key in _keys(host, agent):
+        for what, key in _keys(host, agent_keys):
             if key is None:
                 yield what, lambda: None
                 continue
@@ -83,7 +97,9 @@ def _attempts(
             yield what, partial(connection.auth_password, host.user, secret)
 
 
-def _keys(host: Host, agent: paramiko.Agent) -> Iterator[tuple[str, paramiko.PKey | None]]:
+def _keys(
+    host: Host, agent_keys: Sequence[paramiko.PKey]
+) -> Iterator[tuple[str, paramiko.PKey | None]]:
     """Keys that need no passphrase come first, as the agent may hold the others."""
     locked = []
     for file in filter(Path.is_file, host.key_files):
@@ -94,7 +110,7 @@ def _keys(host: Host, agent: paramiko.Agent) -> Iterator[tuple[str, paramiko.PKe
     public = (file.with_name(file.name.removesuffix(".pub") + ".pub") for file in host.key_files)
     named = " ".join(file.read_text(errors="replace") for file in public if file.is_file())
     # A server allows only a few tries, so the agent's copies of the named keys go first.
-    for held in sorted(agent.get_keys(), key=lambda key: key.get_base64() not in named):
+    for held in sorted(agent_keys, key=lambda key: key.get_base64() not in named):
         if held.get_base64() in named or not host.only_key_files:
             yield "the agent's keys", held
     for file in locked:

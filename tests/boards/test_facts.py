@@ -59,6 +59,10 @@ def test_busybox_alone_gives_the_same_facts(tmp_path):
     changing = {"available_bytes": 0, "folder": None, "own_runner": None}
     assert replace(small, **changing) == replace(full, **changing)
     assert small.folder.free_bytes and small.folder.writable
+    (tmp_path / "sha256sum").unlink()
+    smaller = gather_facts(shell(tmp_path / "sh", env={"PATH": str(tmp_path)}), str(tmp_path))
+    with pytest.raises(SkdeployError, match="has no sha256sum on its PATH"):
+        refuse(check_board(smaller, load_profile("host")), "board")
 
 
 @pytest.mark.parametrize("name", ["it's here", "$(touch made)", "-rf", "a*"])
@@ -178,7 +182,7 @@ def test_recorded_vulkan_drivers():
     narrow = check_gpu(facts, recorded_devices("lavapipe-subgroup-8"), VALHALL)
     assert codes(narrow) == {"software-driver": False, "wrong-subgroup-size": True}
     assert codes(check_gpu(facts, recorded_devices("no-vulkan"), VALHALL)) == {"no-vulkan": True}
-    assert recommend_gpu_profile([device]) is None
+    assert recommend_gpu_profile(device) is None
 
 
 @pytest.mark.parametrize(
@@ -187,6 +191,11 @@ def test_recorded_vulkan_drivers():
         ([mali()], {}),
         ([mali(api=(1, 0, 5))], {"old-vulkan": True}),
         ([mali(features={"shaderInt8": False})], {"missing-vulkan-feature": True}),
+        ([mali(api=(1, 2, 0), subgroup_size=8), mali()], {"old-vulkan": False}),
+        (
+            [mali(api=(1, 0, 5)), mali(is_software=True, subgroup_size=8)],
+            {"old-vulkan": False, "software-driver": False, "wrong-subgroup-size": True},
+        ),
         ([], {"gpu-permission": True, "no-vulkan": True}),
         ([mali(is_software=True)], {"gpu-permission": False, "software-driver": False}),
     ],
@@ -202,4 +211,4 @@ def test_constructed_vulkan_drivers(devices, expected):
     [("Mali-G610", "valhall3"), ("Mali-G715-Immortalis", "valhall4"), ("Mali-G52", None)],
 )
 def test_gpu_recommendation(name, profile):
-    assert recommend_gpu_profile([mali(name=name)]) == profile
+    assert recommend_gpu_profile(mali(name=name)) == profile

@@ -28,18 +28,11 @@ from skdeploy.deploy.transport import LinkError
 from skdeploy.deploy.transport.emulator import find_lavapipe
 from skdeploy.export.errors import SkdeployError
 from tests.support.bundles import copy_of, tiny_bundle
+from tests.support.command import SKDEPLOY, skdeploy
 from tests.support.needs import need
 from tests.support.proxy import Proxy
 from tests.support.servers import wait_until
-from tests.support.shipping import (
-    COMMAND,
-    assert_answers,
-    assert_runs,
-    flip_byte,
-    skdeploy,
-    stored,
-    truncate,
-)
+from tests.support.shipping import assert_answers, assert_runs, flip_byte, stored, truncate
 
 LONG = Request([1, 5, 6], 2000, ignore_stops=True)
 
@@ -132,7 +125,7 @@ def test_ending_the_command_ends_a_runner_that_prints_nothing(board, old, ending
     stalled.write_text("#!/bin/sh\nwhile :; do sleep 1; done\n")
     stalled.chmod(0o755)
     flags = ["--bundle", old.folder, "--device", board.device, "--runner", stalled]
-    with subprocess.Popen([*COMMAND, "run", "Hi", *flags], stderr=subprocess.PIPE) as command:
+    with subprocess.Popen([*SKDEPLOY, "run", "Hi", *flags], stderr=subprocess.PIPE) as command:
         wait_until(board.runners, "the runner has started")
         command.send_signal(ending)
         assert b"Traceback" not in command.communicate()[1]
@@ -144,7 +137,7 @@ def test_a_reader_that_leaves_ends_the_run(busybox, old):
     push(old, busybox.device)
     flags = ["--bundle", old.folder, "--device", busybox.device, "--max-tokens=1900"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    words = [*COMMAND, "run", "Hi", "--stream", "--json", "--ignore-eos", *flags]
+    words = [*SKDEPLOY, "run", "Hi", "--stream", "--json", "--ignore-eos", *flags]
     with subprocess.Popen(words, **pipes) as command:
         assert json.loads(command.stdout.readline())
         command.stdout.close()

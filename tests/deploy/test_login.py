@@ -1,8 +1,10 @@
 import os
 import pty
+import socket
 import subprocess
 import sys
 import tempfile
+import threading
 from pathlib import Path
 
 import pytest
@@ -103,6 +105,15 @@ def test_a_key_in_the_agent(board, client, monkeypatch):
                 assert home_of(board.device) == board.home
             finally:
                 agent.terminate()
+
+
+def test_an_agent_that_hangs_up_is_passed_over(busybox, monkeypatch):
+    with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as agent:
+        agent.bind(f"{folder}/agent")
+        agent.listen()
+        threading.Thread(target=lambda: agent.accept()[0].close(), daemon=True).start()
+        monkeypatch.setenv("SSH_AUTH_SOCK", f"{folder}/agent")
+        assert home_of(busybox.device) == busybox.home
 
 
 def test_a_password(board, client, monkeypatch):

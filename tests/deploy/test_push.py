@@ -14,9 +14,10 @@ from skdeploy.deploy.pushing import push, push_all
 from skdeploy.export.errors import SkdeployError
 from tests.support import checkpoints
 from tests.support.bundles import copy_of, tiny_bundle
+from tests.support.command import skdeploy
 from tests.support.needs import need
 from tests.support.servers import free_port
-from tests.support.shipping import assert_answers, assert_runs, flip_byte, skdeploy, stored
+from tests.support.shipping import assert_answers, assert_runs, flip_byte, stored
 
 
 def test_the_bare_commands_work_in_a_row_whatever_the_names(board, old, new, tmp_path):

@@ -2,6 +2,7 @@ import random
 import shlex
 from pathlib import Path
 
+import paramiko
 import pytest
 
 from skdeploy.deploy.transport import CommandError, LinkError, open_transport
@@ -28,6 +29,15 @@ def test_any_text_and_any_bytes_arrive_unchanged(device, tmp_path):
         transport.write(path, data, offset=1000)
         assert Path(path).read_bytes() == data
         assert transport.read(path) == data
+
+
+def test_an_upload_outlasts_the_renewal_of_its_keys(board, tmp_path, monkeypatch):
+    """paramiko renews them after 512 MiB, which a large model passes."""
+    monkeypatch.setattr(paramiko.Packetizer, "REKEY_BYTES", 1 << 20)
+    data = random.Random(0).randbytes(8_000_000)
+    with open_transport(board.device) as transport:
+        transport.write(str(tmp_path / "large"), data)
+    assert (tmp_path / "large").read_bytes() == data
 
 
 def test_a_failure_says_what_the_command_said(device, tmp_path):
@@ -78,7 +88,8 @@ def test_an_account_that_runs_no_shell_is_explained(board):
         open_transport(board.device)
 
 
-def test_a_silent_link_is_given_up_at_both_ends(board, client):
+def test_a_silent_link_is_given_up_at_both_ends(new_board, client):
+    board = new_board("openssh")  # test_faults.py silences dropbear.
     client.trust(board, "ServerAliveInterval 1\nServerAliveCountMax 3")
     with Proxy(board) as proxy:
         with open_transport(proxy.device) as transport:

@@ -17,12 +17,13 @@ from pathlib import Path
 import pytest
 from platformdirs import user_cache_path
 
+from skdeploy.boards.runner.portable import zig_flags
 from tests.support.needs import find_nss_wrapper, find_program, need
 
 USER = "pi"
 PASSWORD = "raspberry"
 _PASSWORD_HASH = "$5$skdeploy$BHngWQMQZ6zuAFWKVrf8.mcfuYxwt37zhm2VIOKyEZ5"
-_ARM_TARGETS = {"qemu-arm": "arm-linux-musleabihf", "qemu-aarch64": "aarch64-linux-musl"}
+_ARCHES = {"qemu-arm": "armv7", "qemu-aarch64": "aarch64"}
 
 
 def run(*command):
@@ -185,8 +186,9 @@ class ArmDropbear(Dropbear):
         sources, shim = Path(__file__).parent, self.folder / "foreign_exec.so"
         run("cc", "-shared", "-fPIC", "-o", shim, sources / "foreign_exec.c")
         (programs / "od").unlink()
-        zig = [sys.executable, "-m", "ziglang", "cc", "-target", _ARM_TARGETS[self._qemu]]
-        run(*zig, "-static", "-O2", "-s", "-o", programs / "od", sources / "od.c")
+        # With the runner's flags, zig reuses the C library that it built for the runner.
+        zig = [sys.executable, "-m", "ziglang", "cc", *zig_flags(_ARCHES[self._qemu])]
+        run(*zig, "-o", programs / "od", sources / "od.c")
         return {"LD_PRELOAD": shim, "BOARD_QEMU": find_program(self._qemu), "QEMU_CPU": self._cpu}
 
 

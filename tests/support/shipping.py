@@ -1,14 +1,9 @@
 """What the tests of pushing and running on a board share."""
 
-import subprocess
-import sys
-
 from skdeploy.boards.protocol import Request
 from skdeploy.deploy.connection import connect
 from skdeploy.deploy.decoding import run_request
 from tests.support import checkpoints
-
-COMMAND = (sys.executable, "-m", "skdeploy.deploy.cli")
 
 
 def assert_answers(deployment):
@@ -21,13 +16,6 @@ def assert_answers(deployment):
 def assert_runs(bundle, device, **options):
     with connect(bundle, device, **options) as deployment:
         assert_answers(deployment)
-
-
-def skdeploy(*words, status=0):
-    done = subprocess.run([*COMMAND, *map(str, words)], capture_output=True, text=True, input="")
-    assert done.returncode == status, done.stderr
-    assert "Traceback" not in done.stderr
-    return done
 
 
 def flip_byte(path):
