@@ -177,6 +177,11 @@ class _BoardEmitter(Emitter):
     ) -> list[Named]:
         if isinstance(op, Dispatch):
             return self._dispatch(op, operands, types)
+        if isinstance(op, p.Concatenate) and not types[0].shape.is_static:
+            # StableHLO's form becomes nested branches, which IREE miscompiles for Vulkan.
+            signature = f"({joined([x.type for x in operands])}) -> {types[0]}"
+            text = f"tensor.concat dim({op.axis}) {joined(operands)} : {signature}"
+            return [self.write(text, types[0])]
         if isinstance(op, WriteRows):
             buffer, rows = map(self.on_device, operands)
             return [Named(buffer.with_rows(self.index(op.start), rows).value.name, types[0])]
