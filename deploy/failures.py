@@ -14,7 +14,7 @@ _DEFAULT_RUNNER = "Leave out --runner and the profile's `runner` to get one that
 _BY_MESSAGE = (
     (
         r"version mismatch|signature mismatch|bytecode version|which this runner lacks"
-        r"|required import|[Uu]nknown flag|not recognized",
+        r"|required import|no function `.*` exported by|[Uu]nknown flag|not recognized",
         f"it is of another version than the compiler that built the bundle. {_DEFAULT_RUNNER}",
     ),
     (

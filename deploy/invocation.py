@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ..export.errors import SkdeployError
 from .failures import explain_failure
-from .transport.base import Closing, LinkError, Transport, script
+from .transport.base import Closing, Transport, script
 
 _TRACE_HEADER = re.compile(r"=== (.*) ===")
 _TENSOR = re.compile(r"(?:\d+x)*([a-z]+)\d+=(.*)")
@@ -83,11 +84,12 @@ class Invocation(Closing):
         if self._closed:
             return
         self._closed = True
-        with self._process, suppress(LinkError):
+        with self._process, suppress(SkdeployError):
             self._process.close_input()
             # Its output ends once it is dead, so the next run finds its memory free.
             for _ in self._process.output():
                 pass
+            self._process.wait()
 
     def _parse(self, line: str, now: float) -> Trace | None:
         if header := _TRACE_HEADER.fullmatch(line):

@@ -127,6 +127,7 @@ class Transport(Closing):
             stream.seek(offset)
             while (chunk := stream.read(CHUNK_BYTES)) and process.send(chunk):
                 on_sent(stream.tell())
+            process.close_input()
             self._finish(process, f"Could not write {path}")
 
     @property
@@ -146,11 +147,12 @@ class Transport(Closing):
                 pass
 
     def _run(self, command: str) -> bytes:
-        with self.start(command) as process:
+        # Closing its input instead could cross the server's closing of the channel, and paramiko
+        # would then name a channel that is gone, for which a server hangs up.
+        with self.start(f"exec </dev/null\n{command}") as process:
             return self._finish(process, "A command failed")
 
     def _finish(self, process: Process, failure: str) -> bytes:
-        process.close_input()
         pieces = list(process.output())
         if status := process.wait():
             said = b"".join(errors for _, errors in pieces).decode(errors="replace").strip()

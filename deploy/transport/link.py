@@ -18,6 +18,7 @@ logging.getLogger("paramiko").addHandler(logging.NullHandler())
 
 LINK_FAILURES = (OSError, EOFError, paramiko.SSHException)
 _TICK_SECONDS = 0.25
+_RETRY_SECONDS = (0, 0.01, 0.02, 0.05, 0.1, 0.1, 0.2, 0.2, 0.3, 0.5)
 
 
 class _ListeningSocket(socket.socket):
@@ -36,6 +37,7 @@ class Link:
         self.host = route[-1]
         self.ended = threading.Event()
         self._cause = "the connection closed"
+        self._starting = threading.Lock()
         self._hops: list[paramiko.Transport] = []
         self._proxy: subprocess.Popen[bytes] | None = None
         self._socket = _ListeningSocket(fileno=self._dial(route[0]).detach())
@@ -47,6 +49,20 @@ class Link:
             raise
         self.connection = self._hops[-1]
         threading.Thread(target=self._watch, name="skdeploy-link", daemon=True).start()
+
+    def execute(self, command: str) -> paramiko.Channel:
+        """Start a command that prints and does nothing before it has read from its stdin.
+
+        dropbear 2022.82 to 2024.85 closes a channel that has no command yet whenever another's
+        command ends. It may start the command all the same, and aborts if that prints.
+        """
+        with self._starting:
+            for pause in _RETRY_SECONDS:
+                with suppress(paramiko.SSHException):
+                    return self._execute_once(command)
+                if not self.connection.is_active() or self.ended.wait(pause):
+                    break
+            return self._execute_once(command)
 
     def lost(self) -> LinkError:
         return LinkError(
@@ -71,6 +87,11 @@ class Link:
         if self._proxy:
             self._proxy.kill()
             self._proxy.wait()
+
+    def _execute_once(self, command: str) -> paramiko.Channel:
+        channel = self.connection.open_session()
+        channel.exec_command(command)
+        return channel
 
     def _watch(self) -> None:
         # Ticks are counted, not clock time, so that a suspended computer does not blame the board.

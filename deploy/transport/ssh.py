@@ -40,13 +40,13 @@ class SshProcess(Process):
         self._stderr = _AfterMarker(f"{marker}\n".encode())
         # The command travels as the first line of stdin: dropbear limits a command's length, and
         # the login shell may not quote as sh does. A line cut short by the link never runs.
+        # The loader is silent until then, as `Link.execute` needs.
         loader = (
-            f"exec env {SESSION_VARIABLE}={token} sh -c 'echo {marker}; echo {marker} >&2; "
-            'IFS= read -r line && eval "$(printf %b "$line")"\''
+            f"exec env {SESSION_VARIABLE}={token} sh -c 'IFS= read -r line || exit; "
+            f'echo {marker}; echo {marker} >&2; eval "$(printf %b "$line")"\''
         )
         try:
-            self._channel = link.connection.open_session()
-            self._channel.exec_command(loader)
+            self._channel = link.execute(loader)
         except LINK_FAILURES as error:
             raise self._refused(str(error)) from error
         self.send(command.replace("\\", "\\\\").replace("\n", "\\n").encode() + b"\n")

@@ -140,7 +140,8 @@ def test_either_runners_failures_are_given_their_causes(old, tmp_path, runner):
     module = copy_of(old, tmp_path / "copy").folder / "model.vmfb"
     bundle = replace(old, folder=module.parent)
     module.write_bytes(module.read_bytes().replace(b"fence.await", b"fence.later"))
-    assert_fails("of another version", bundle)
+    # The portable runner finds that the module's checksum is wrong before it reads the imports.
+    assert_fails("of another version" if runner == "iree" else "a file is damaged", bundle)
     module.write_bytes(module.read_bytes()[:3000])
     assert_fails("a file is damaged", bundle)
 

@@ -1,5 +1,6 @@
 import random
 import shlex
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import paramiko
@@ -70,6 +71,16 @@ def test_closing_ends_what_was_started_and_removes_the_scratch_folder(device):
         wait_until(lambda: command_line.read_bytes().startswith(b"sleep"), "it has started")
     assert not scratch.exists()
     wait_until(lambda: not (command_line.exists() and command_line.read_bytes()), "it has ended")
+
+
+def test_commands_start_while_others_end(device):
+    """dropbear closes a channel that has no command yet whenever another's command ends."""
+
+    def echo(number):
+        return int(transport.run(f"echo {number}"))
+
+    with open_transport(device) as transport, ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(echo, range(120))) == list(range(120))
 
 
 def test_a_noisy_shell_profile_is_ignored(board):

@@ -7,11 +7,13 @@ import numpy as np
 import pytest
 
 from skdeploy.deploy.benchmarking import bench
+from skdeploy.deploy.building import build_functions
 from skdeploy.deploy.bundle import MODULE, FileEntry
 from skdeploy.deploy.connection import connect
 from skdeploy.deploy.decoding import score
 from skdeploy.deploy.selftest import ANSWERS, SelfTestError, centred, relative_error, self_test
 from skdeploy.deploy.verification import compare_logits, judge, verify
+from skdeploy.export import TensorType, ops, trace, weight
 from skdeploy.export.checkpoint import Checkpoint
 from skdeploy.export.errors import SkdeployError
 from skdeploy.export.language import reference_logits
@@ -42,7 +44,7 @@ def test_a_good_device_passes_with_room_to_spare(weights):
     bundle = tiny_bundle(weights=weights)
     with connect(bundle, check=False) as deployment, np.load(bundle.folder / ANSWERS) as answers:
         self_test(deployment)
-        assert verify(deployment).passed
+        assert verify(deployment, steps=12, model=checkpoints.tiny()).passed
         logits = score(deployment, answers["prompt"].tolist(), answers["forced"].tolist())
         assert relative_error(answers["logits"], centred(logits)) < answers["tolerance"] / 2
 
@@ -64,9 +66,12 @@ def test_wrong_logits_stop_a_run_and_fail_verify(miscomputing, tmp_path):
     assert report["overall"]["first_divergence"] is not None
 
 
-def test_the_self_test_alone_catches_valhall4_on_subgroup_8(monkeypatch):
+def test_the_self_test_alone_catches_valhall4_on_subgroup_8(monkeypatch, tmp_path):
+    """IREE's own sums give wrong results there, and exit with 0. Our kernels refuse to load."""
     need("lavapipe")
-    bundle = tiny_bundle(board="valhall4")
+    matrix = weight("matrix", np.random.RandomState(0).standard_normal((32, 512)).astype("f4"))
+    graph = trace(lambda x: ops.linear(x, matrix), TensorType([1, 512]))
+    bundle = build_functions({"f": graph}, "valhall4", kernels=False, output=tmp_path / "bundle")
     with connect(bundle, "emulator", check=False) as deployment:
         self_test(deployment)
     monkeypatch.setenv("LP_NATIVE_VECTOR_WIDTH", "256")

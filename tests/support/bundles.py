@@ -45,8 +45,11 @@ def tiny_bundle(family="llama", board="host", weights="f32", kernels=True, exter
         if folder.exists():
             return Bundle.open(folder)
         source = speech_checkpoints if family in speech_checkpoints.FAMILIES else checkpoints
+        # `verify` reads the checkpoint, in a worker that may outlive this one and its files.
+        checkpoint = Path(f"{folder}.source", source.tiny(family).name)
+        shutil.copytree(source.tiny(family), checkpoint, dirs_exist_ok=True)
         return build(
-            source.tiny(family),
+            checkpoint,
             board,
             weights=weights,
             kernels=kernels,
