@@ -72,12 +72,8 @@ class _Shard:
         ]
 
     def linear(self, x: Tensor) -> Tensor:
-        weights = self._widen(self.parts())
-        if weights.ndim == 2:
-            return ops.linear(x, weights)
-        # Contracting block by block lets a compiler widen the weights inside the product.
-        padded = ops.pad(x, 0, -self.matrix.shape[1] % BLOCK, -1).reshape(*x.shape[:-1], -1, BLOCK)
-        return apply(p.Dot(0, (x.ndim - 1, x.ndim), (1, 2)), padded, weights)
+        weights = self._widen(self.parts()).reshape(len(self.rows), -1)
+        return ops.linear(ops.pad(x, 0, weights.shape.fixed(1) - self.matrix.shape[1], -1), weights)
 
     def embed(self, ids: Tensor) -> Tensor:
         local = ids - self.rows.start if self.rows.start else ids

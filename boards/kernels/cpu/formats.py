@@ -7,7 +7,7 @@ record of bytes, and the records lie in reading order.
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import product
+from itertools import islice, product
 from typing import Any
 
 import numpy as np
@@ -90,7 +90,7 @@ def _bytes(array: NDArray[Any]) -> NDArray[np.uint8]:
 class Quantized(Format):
     """A record is 16 f16 scales, then the codes as [32 / group][16 rows][group].
 
-    Codes are stored plus `_zero`. With 4 bits, two consecutive steps share the same bytes.
+    Codes are stored plus `_zero`. With 4 bits, two consecutive pieces share the same bytes.
     A prepared block is its integer codes, their f32 scale, and the f32 term that takes `_zero` off.
     """
 
@@ -115,8 +115,9 @@ class Quantized(Format):
         return BLOCK * self.dot.activation.bits // 32
 
     @property
-    def _step_codes(self) -> int:
-        return TILE * self.dot.step
+    def _piece_codes(self) -> int:
+        """The codes that fill one operand: one group of each of its rows."""
+        return self.dot.rows * self.dot.group
 
     def pack(self, *arrays: NDArray[Any]) -> NDArray[np.uint8]:
         codes, scales = arrays
@@ -124,8 +125,8 @@ class Quantized(Format):
         body = _bytes(np.ascontiguousarray(codes).view(f"u{self.dot.group}").swapaxes(2, 3))
         body = body + np.uint8(self._zero)
         if self.bits == 4:
-            steps = body.reshape(*body.shape[:2], -1, 2, self._step_codes)
-            body = _bytes(steps[..., 0, :] | steps[..., 1, :] << 4)
+            pieces = body.reshape(*body.shape[:2], -1, 2, self._piece_codes)
+            body = _bytes(pieces[..., 0, :] | pieces[..., 1, :] << 4)
         return np.concatenate([_bytes(scales), body], axis=2)
 
     def prepare(self, values: Value, words: Buffer, at: Index) -> None:
@@ -142,37 +143,33 @@ class Quantized(Format):
             offset = (reduce(codes) * -self._zero).to(F32) * scale
             words.store(at + self._code_words + 1, offset.bitcast(I32))
 
-    def _steps(self, record: Record) -> Iterator[list[Value]]:
-        """Each step's codes, in pieces of one group of one register's rows."""
-        size = self.isa.lanes * self.dot.group
+    def _pieces(self, record: Record) -> Iterator[Value]:
         record.read_ahead(0)
-        for at in range(_SCALE_BYTES, self.record_bytes, self._step_codes):
+        for at in range(_SCALE_BYTES, self.record_bytes, self._piece_codes):
             if at % CACHE_LINE == _SCALE_BYTES:
                 record.read_ahead(at)
-            pieces = [
-                record.load(at + n, size) for n in range(0, self._step_codes, size)
-            ]
+            codes = record.load(at, self._piece_codes)
             if self.bits == 8:
-                yield pieces
+                yield self.dot.widen(codes)
             else:
-                yield [piece & 15 for piece in pieces]
-                yield [piece.shift_right_unsigned(4) for piece in pieces]
+                yield codes & 15
+                yield codes.shift_right_unsigned(4)
 
     def multiply(
         self, records: Sequence[Record], words: Buffer, blocks: Sequence[Index]
     ) -> list[Term]:
-        dot, registers = self.dot, TILE // self.isa.lanes
-        sums = [[[const(0, dot.sums)] * registers for _ in blocks] for _ in records]
+        dot, bands = self.dot, TILE // self.dot.rows
+        sums = [[[const(0, dot.sums)] * bands for _ in blocks] for _ in records]
+        readers = [self._pieces(record) for record in records]
         tokens = [dot.inputs(words, block) for block in blocks]
-        for step in zip(*map(self._steps, records), strict=True):
-            tiles = [
-                [[*map(dot.widen, pieces[n::registers])] for n in range(registers)]
-                for pieces in step
-            ]
+        for _ in range(BLOCK // dot.step):
+            steps = [list(islice(reader, bands * dot.step // dot.group)) for reader in readers]
             for token, inputs in enumerate(map(next, tokens)):
-                for tile, parts in zip(sums, tiles, strict=True):
-                    pairs = zip(tile[token], parts, strict=True)
-                    tile[token] = [self.isa.pin(dot.add(*pair, inputs)) for pair in pairs]
+                for tile, pieces in zip(sums, steps, strict=True):
+                    tile[token] = [
+                        self.isa.pin(dot.add(total, pieces[band::bands], inputs))
+                        for band, total in enumerate(tile[token])
+                    ]
         return [
             Term(self._rescale(join([*map(dot.finish, parts)]), words, block), scales)
             for tile, scales in zip(sums, map(self._scales, records), strict=True)
@@ -189,7 +186,7 @@ class Quantized(Format):
         return fma(sums.to(F32), scale, words.load(block + self._code_words + 1).bitcast(F32))
 
     def weight(self, record: Record, row: Value, column: Value) -> Value:
-        group, size = self.dot.group, self._step_codes
+        group, size = self.dot.group, self._piece_codes
         place = (column // group * TILE + row) * group + column % group
         if self.bits == 8:
             code = record.load(_SCALE_BYTES + place)

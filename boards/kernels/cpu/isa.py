@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
+from typing import ClassVar
 
 from ..builder import Buffer
 from ..values import F16, F32, I8, I16, I32, Index, Type, Value, const, intrinsic, op
@@ -13,9 +14,15 @@ from .vectors import join, split
 Registers = Sequence[Value]
 
 
-class Dot(ABC):
-    """Multiplies one register's worth of rows by `step` columns of activations at a time."""
+def _pin(value: Value, constraint: str) -> Value:
+    operands = f'"", "={constraint},0" {value} : ({value.type}) -> {value.type}'
+    return op(f"llvm.inline_asm has_side_effects {operands}", value.type)
 
+
+class Dot(ABC):
+    """Multiplies `rows` rows by `step` columns of activations at a time."""
+
+    rows: ClassVar[int]
     step = 4
     group = 4
     """How many of a row's columns lie side by side in memory, and go into one instruction."""
@@ -41,13 +48,13 @@ class Dot(ABC):
 
 class X86(Dot):
     def inputs(self, words: Buffer, block: Index) -> Iterator[Registers]:
-        lanes = self.sums.lanes * self.sums.bits // 32
         for step in count():
-            yield [words.load(block + step).splat(lanes).bitcast(self.activation)]
+            yield [words.load(block + step).splat(self.rows).bitcast(self.activation)]
 
 
 @dataclass(frozen=True)
 class Avx512(X86):
+    rows = 16
     sums = I32[16]
     unsigned = True
 
@@ -63,6 +70,7 @@ def _pmaddwd(*operands: Value) -> Value:
 class Avx2Words(X86):
     """AVX2 has no signed byte product. 16-bit activations cost no more than working round that."""
 
+    rows = 8
     step = group = 2
     activation = I16
     sums = I32[8]
@@ -78,6 +86,7 @@ class Avx2Words(X86):
 class Avx2Nibbles(X86):
     """A lane sums 16 products of at most 15 * 127, which 16 bits hold."""
 
+    rows = 8
     sums = I16[16]
 
     def add(self, sums: Value, weights: Registers, inputs: Registers) -> Value:
@@ -104,6 +113,7 @@ _ARMV7 = Neon("arm.neon.sdot", "arm.neon.vmulls", "arm.neon.vpaddls", "arm.neon.
 @dataclass(frozen=True)
 class NeonDot(Dot):
     names: Neon
+    rows = 4
     sums = I32[4]
 
     def inputs(self, words: Buffer, block: Index) -> Iterator[Registers]:
@@ -120,35 +130,39 @@ class NeonNibbles(Dot):
     """Widening multiply-adds. A lane sums 16 products of at most 15 * 127, which 16 bits hold."""
 
     names: Neon
+    rows = 8
     group = 2
-    sums = I16[8]
+    sums = I16[16]
 
     def inputs(self, words: Buffer, block: Index) -> Iterator[Registers]:
         for start in count(0, 2):
             pairs = words.load(block + start, 2).bitcast(I16)
             for step in (0, 2):
-                yield [pairs.shuffle([pair] * 4).bitcast(I8) for pair in (step, step + 1)]
+                groups = [pairs.shuffle([pair] * 8).bitcast(I8) for pair in (step, step + 1)]
+                # LLVM uses smlal2 only if it cannot see that a register's halves are equal.
+                yield [_pin(each, "w") for each in groups] if self.names is _AARCH64 else groups
 
-    def _products(self, weights: Registers, inputs: Registers) -> Registers:
-        name, groups = f"llvm.{self.names.multiply}", zip(weights, inputs, strict=True)
-        return [intrinsic(name, I16[8], *operands) for operands in groups]
+    def _products(self, weights: Value, inputs: Value) -> Value:
+        halves = zip(split(weights, 8), split(inputs, 8), strict=True)
+        return join([intrinsic(f"llvm.{self.names.multiply}", I16[8], *half) for half in halves])
 
     def add(self, sums: Value, weights: Registers, inputs: Registers) -> Value:
-        return sum(self._products(weights, inputs), sums)
+        return sum(map(self._products, weights, inputs), sums)
 
     def finish(self, sums: Value) -> Value:
-        return intrinsic(f"llvm.{self.names.add_pairs}", I32[4], sums)
+        return join([intrinsic(f"llvm.{self.names.add_pairs}", I32[4], x) for x in split(sums, 8)])
 
 
 class NeonBytes(NeonNibbles):
     """16 bits hold only two products of 127 * 127, so each step widens its sums."""
 
-    sums = I32[4]
+    sums = I32[8]
 
     def add(self, sums: Value, weights: Registers, inputs: Registers) -> Value:
-        first, second = self._products(weights, inputs)
+        first, second = map(self._products, weights, inputs)
         if name := self.names.accumulate_pairs:
-            return intrinsic(f"llvm.{name}", self.sums, sums, first + second)
+            halves = zip(split(sums, 4), split(first + second, 8), strict=True)
+            return join([intrinsic(f"llvm.{name}", I32[4], *half) for half in halves])
         return sums + super().finish(first + second)
 
     def finish(self, sums: Value) -> Value:
@@ -199,8 +213,8 @@ class InstructionSet:
 
         Without this LLVM reorders an unrolled loop until its sums no longer fit in registers.
         """
-        operands = f'"", "={self.register},0" {value} : ({value.type}) -> {value.type}'
-        return op(f"llvm.inline_asm has_side_effects {operands}", value.type)
+        parts = split(value, 32 * self.lanes // value.type.bits)
+        return join([_pin(part, self.register) for part in parts])
 
 
 # An x86 core can wait on more lines in its second cache than in its first. Small ARM cores run in
