@@ -1,6 +1,8 @@
 """Showing replies, and the chat on a terminal."""
 
+import re
 import sys
+import threading
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 
@@ -12,6 +14,7 @@ from .common import note, print_json
 
 _CHAT_HELP = "Ctrl-C stops a reply, /reset starts over, and /exit or Ctrl-D leaves."
 _TOOL_HELP = "Give a tool's result as: /tool NAME RESULT"
+_COMMAND = re.compile(r"/[a-z?]+")
 
 
 @dataclass(frozen=True)
@@ -73,17 +76,30 @@ def _timings(result: Result) -> str:
 def converse(chat: Chat, printer: Printer) -> None:
     """Answer each line typed, until the user leaves."""
     with suppress(ImportError):
-        import readline  # noqa: F401  Gives `input` line editing and history.
-    note(f"{_CHAT_HELP} {_TOOL_HELP}" if printer.with_tools else _CHAT_HELP)
+        import readline  # Gives `input` line editing and history.
+
+        readline.parse_and_bind("set enable-bracketed-paste on")  # Pasted lines are one turn.
+    usage = f"{_CHAT_HELP} {_TOOL_HELP}" if printer.with_tools else _CHAT_HELP
+    note(usage)
     while True:
-        chat.warm()
+        # Leaving does not wait for it: closing the deployment ends its runner.
+        warming = threading.Thread(target=_warm, args=[chat], daemon=True)
+        warming.start()
         line = _read_line()
-        if line is None or line.strip() == "/exit":
+        if line is None or line.strip() in ("/exit", "/quit"):
             return
+        warming.join()
         if line.strip() == "/reset":
             chat.reset()
+        elif _COMMAND.fullmatch(line.strip()):
+            note(usage)
         elif line.strip():
             _answer(chat, printer, line)
+
+
+def _warm(chat: Chat) -> None:
+    with suppress(SkdeployError):  # The next turn will meet the fault, and report it.
+        chat.warm()
 
 
 def _read_line() -> str | None:

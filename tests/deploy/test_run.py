@@ -109,6 +109,11 @@ def test_a_chat_takes_the_result_of_a_call(deployment):
     )
 
 
+def test_logits_that_are_not_finite_stop_the_run(run):
+    printed, said = run("7", "--stream", status=1)
+    assert printed.strip() == "Fine" and "NaN or infinite" in said
+
+
 def test_stdout_holds_only_the_reply(run):
     printed, said = run("1")
     assert printed == "Hello🙂\n" and "first token" in said
@@ -187,7 +192,11 @@ class Terminal:
         self.fd, child = pty.openpty()
         # `setsid -c` makes this the controlling terminal, so Ctrl-C is a real keystroke.
         self.process = subprocess.Popen(
-            ["setsid", "-c", *arguments], stdin=child, stdout=child, stderr=child
+            ["setsid", "-c", *arguments],
+            stdin=child,
+            stdout=child,
+            stderr=child,
+            env=os.environ | {"TERM": "xterm"},
         )
         os.close(child)
         self.screen = b""
@@ -216,8 +225,12 @@ def test_a_chat_on_a_terminal_survives_ctrl_c():
         terminal.expect("Stopped.")
         terminal.say("2", "Bye")
         terminal.expect("cached")
+        terminal.say("/help", "/reset starts over")
+        terminal.say("7", "NaN or infinite")
         terminal.say("/reset", "\n")
         terminal.say("2", "[prompt 3 tokens")
+        terminal.say("/reset", "\n")
+        terminal.say("\x1b[200~1\n2\x1b[201~", "[prompt 5 tokens")  # A paste is one turn.
         terminal.expect("> ")
         terminal.type("\x04")
         assert terminal.process.wait(60) == 0

@@ -53,8 +53,9 @@ SCRIPTS = {
     "4": ["Sure.", "<tool", '_call>{"name": "get_time",', ' "arguments": {}}</tool_call>', "<eos>"],
     "5": ["<tool_call>", "{oops}", "</tool_call>", "<eos>"],
     "6": ["tick\n", "tock\n", "tick\n"],
+    "7": ["Fine", "overflow"],
 }
-"""The tokens that follow a prompt, by its last character. The last script never ends."""
+"""The tokens that follow a prompt, by its last character. 6 never ends, and 7 overflows f32."""
 SCRIPTED_LIMIT = 32_768
 
 _MARKERS = ["<start_function_call>", "<end_function_call>", "<escape>", "<tool_call>"]
@@ -108,17 +109,18 @@ def _write_weights(folder, vocab):
     tensors["lm_head.weight"][vocab[SCRIPTS["1"][0]], 0] = 1
     for column, (token, after) in enumerate(follower.items(), start=1):
         tensors["model.embed_tokens.weight"][token, [0, column]] = 0, 1
-        tensors["lm_head.weight"][after, column] = 1
+        tensors["lm_head.weight"][after, column] = 3e38 if after == vocab["overflow"] else 1
     save_file(tensors, folder / "model.safetensors")
 
 
 def runners_of(bundle):
     """The ids of this computer's processes that run the bundle's module."""
-    flag, found = f"\0--module={bundle.folder}/".encode(), []
-    for path in Path("/proc").glob("[0-9]*/cmdline"):
+    found = []
+    for process in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):
-            if flag in path.read_bytes():
-                found.append(int(path.parent.name))
+            is_runner = b"\0--module=" in (process / "cmdline").read_bytes()
+            if is_runner and (process / "cwd").samefile(bundle.folder):
+                found.append(int(process.name))
     return found
 
 
