@@ -63,7 +63,9 @@ def _reporting_bar(repo: str, progress: Progress) -> type[tqdm]:
             super().__init__(*args, **options)  # type: ignore[no-untyped-call]
 
         def display(self, *args: Any, **options: Any) -> None:
-            if self.unit == "B" and self.total:
+            # Newer clients count the bytes twice: as transferred, and as written.
+            is_transfer = self.desc.startswith(("Downloading bytes", "Download complete"))
+            if self.unit == "B" and self.total and not is_transfer:
                 progress(f"Downloading {repo}", int(self.n), int(self.total))
 
     return Bar
