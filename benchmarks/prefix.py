@@ -1,6 +1,6 @@
 """Time to the first token behind an 800-token system prompt, with and without the prefix cache.
 
-    python -m benchmarks.prefix [--bundle DIR] [--device DEVICE] [--threads N]
+    python -m benchmarks.prefix [--model MODEL | --bundle DIR] [--device DEVICE] [--threads N]
 
 Each time runs from the library call to the first token, so it includes tokenising, starting the
 runner, and loading and checking the cached file. Exits with 1 if the two ways give other tokens
@@ -10,7 +10,6 @@ or the gain is under 10x.
 import argparse
 import statistics
 import sys
-import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -18,7 +17,7 @@ from functools import partial
 from pathlib import Path
 from shlex import quote
 
-from skdeploy.deploy.building import build
+from benchmarks.timing import host_bundle
 from skdeploy.deploy.chat import Chat
 from skdeploy.deploy.completion import stream
 from skdeploy.deploy.connection import connect
@@ -76,31 +75,31 @@ def measure(deployment: Deployment, threads: int | None, rounds: int) -> bool:
                 same &= tokens == runs[0][1]
     medians = {name: statistics.median(times) for name, times in seconds.items()}
     manifest = deployment.bundle.manifest
-    print(f"{manifest.model}, {manifest.weights}, a prefix of {length} tokens")
-    for name, median in {**medians, "filling the cache": filling}.items():
-        print(f"{name:18} {median * 1e3:7.0f} ms {medians['no cache'] / median:6.1f}x")
-    print(f"same tokens: {'yes' if same else 'NO'}")
-    return same and medians["no cache"] >= TARGET * medians["cached prefix"]
+    print(f"{manifest.model}, {manifest.weights}, behind a prefix of {length} tokens\n")
+    print("| | First token, ms | Sooner |\n|---|--:|--:|")
+    for name, median in {"filling the cache": filling, **medians}.items():
+        print(f"| {name} | {median * 1e3:.0f} | {medians['no cache'] / median:.1f}× |")
+    met = medians["no cache"] >= TARGET * medians["cached prefix"]
+    print(f"\n- A cached prefix is {TARGET}× sooner: {'met' if met else 'MISSED'}.")
+    print(f"- All three ways give the same tokens: {'met' if same else 'MISSED'}.")
+    return met and same
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--bundle", type=Path, help="default: build the default model for host")
+    parser.add_argument("--model", default=DEFAULT_MODEL, help="or function-gemma-sized")
+    parser.add_argument("--bundle", type=Path, help="default: the model, built for host at q8")
     parser.add_argument("--device", default="local")
     parser.add_argument("--threads", type=int)
     parser.add_argument("--rounds", type=int, default=2)
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        bundle = options.bundle or build(DEFAULT_MODEL, "host", output=Path(folder, "bundle"))
-        with connect(bundle, options.device) as deployment:
-            # A cache of its own starts empty, and evicts nothing of the user's.
-            cache_dir = f"{deployment.cache_dir}/benchmark"
-            try:
-                met = measure(
-                    replace(deployment, cache_dir=cache_dir), options.threads, options.rounds
-                )
-            finally:
-                deployment.transport.run(f"rm -rf {quote(cache_dir)}")
+    with connect(options.bundle or host_bundle(options.model, "q8"), options.device) as deployment:
+        # A cache of its own starts empty, and evicts nothing of the user's.
+        cache_dir = f"{deployment.cache_dir}/benchmark"
+        try:
+            met = measure(replace(deployment, cache_dir=cache_dir), options.threads, options.rounds)
+        finally:
+            deployment.transport.run(f"rm -rf {quote(cache_dir)}")
     sys.exit(0 if met else 1)
 
 

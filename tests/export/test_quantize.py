@@ -112,14 +112,8 @@ def test_compensation_halves_the_output_error_for_correlated_inputs(rows, column
 
 def logits_with(plan, family, folder, ids):
     """The model's logits with its matrices replaced by what `plan` stores for them."""
-    path = checkpoints.write(folder, family) / "model.safetensors"
-    tensors = {key: values.astype(np.float32) for key, values in load_file(path).items()}
-    for key, values in tensors.items():
-        if values.ndim == 2 and plan:
-            blocks = plan.blocks(Parameter(key, values.shape, values.copy))
-            tensors[key] = np.ascontiguousarray(blocks.dequantize(values.shape[1]))
-    save_file(tensors, path)
-    return reference_logits(load_model(Checkpoint.open(folder)), ids)
+    rounded = checkpoints.write_rounded(folder, family, plan)
+    return reference_logits(load_model(Checkpoint.open(rounded)), ids)
 
 
 @pytest.mark.parametrize("family", checkpoints.FAMILIES)
@@ -132,9 +126,8 @@ def test_calibration_beats_rounding_on_other_text(tmp_path, family):
 
     text = "".join(case.prompt for case in checkpoints.reference("smollm2"))[:400]
     ids = Tokenizer.from_file(str(checkpoint.folder / "tokenizer.json")).encode(text).ids
-    exact, calibrated, rounded = (
-        logits_with(each, family, tmp_path, ids) for each in (None, plan, WeightPlan("q4"))
-    )
+    plans = WeightPlan("f32"), plan, WeightPlan("q4")
+    exact, calibrated, rounded = (logits_with(each, family, tmp_path, ids) for each in plans)
     assert np.square(calibrated - exact).mean() < 0.8 * np.square(rounded - exact).mean()
 
 

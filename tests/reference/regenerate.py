@@ -79,8 +79,8 @@ def margin(logits):
     return (first - second).min()
 
 
-def random_prompt(length, seed=0):
-    ids = np.random.RandomState([length, seed]).randint(len(SPECIAL_TOKENS), 276, length - 1)
+def random_prompt(length, seed=0, vocab_size=276):
+    ids = np.random.RandomState([length, seed]).randint(len(SPECIAL_TOKENS), vocab_size, length - 1)
     return [BOS, *ids.tolist()]
 
 
@@ -114,6 +114,17 @@ def variant_cases():
         yield {"family": family, "changes": changes, "prompt_ids": prompt_ids, "logits": logits}
 
 
+def function_gemma_sized_cases():
+    """Decoding across the window of 512, and a prompt that is already past it."""
+    with tempfile.TemporaryDirectory() as folder:
+        model = load(checkpoints.function_gemma_sized(folder))
+        for length in (500, 600):
+            prompt_ids = random_prompt(length, vocab_size=model.config.vocab_size)
+            tokens, logits = greedy(model, prompt_ids, 24)
+            print(f"  smallest margin {margin(logits):.4f}, {len(set(tokens))} different tokens")
+            yield {"prompt_ids": prompt_ids, "token_ids": tokens}
+
+
 def smollm2_cases():
     model = load(checkpoints.SMOLLM2)
     tokenizer = AutoTokenizer.from_pretrained(checkpoints.SMOLLM2)
@@ -129,6 +140,7 @@ def smollm2_cases():
 def main(names):
     sources = {family: tiny_cases(family) for family in checkpoints.FAMILIES}
     sources |= {"variants": variant_cases(), "smollm2": smollm2_cases()}
+    sources["function_gemma_sized"] = function_gemma_sized_cases()
     for name in names or sources:
         print(name)
         lines = [json.dumps(case, separators=(",", ":")) + "\n" for case in sources[name]]

@@ -13,8 +13,9 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
+from skdeploy.export.primitives import Parameter
 from tests.support.tiny_tokenizers import BOS, EOS, SPECIAL_TOKENS, write_tokenizer
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -126,7 +127,7 @@ class Case:
 
 
 def reference(family):
-    """The cases for one of FAMILIES, or for "smollm2"."""
+    """The cases for one of FAMILIES, "smollm2" or "function_gemma_sized"."""
     lines = (REFERENCE_FOLDER / f"{family}.jsonl").read_text(encoding="utf-8").splitlines()
     return [Case(**json.loads(line)) for line in lines]
 
@@ -157,6 +158,20 @@ def write(folder, family="llama", **changes):
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": EOS}))
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     return folder
+
+
+def write_rounded(folder, family, plan):
+    """The family's checkpoint at f32, with each matrix as the `WeightPlan` would store it."""
+    path = write(folder, family) / "model.safetensors"
+    tensors = {key: values.astype(np.float32) for key, values in load_file(path).items()}
+    for key, values in tensors.items():
+        matrix = Parameter(key, values.shape, values.copy)
+        if values.ndim == 2 and plan.format_of(matrix) in ("q8", "q4"):
+            values[:] = plan.blocks(matrix).dequantize(values.shape[1])
+        elif values.ndim == 2:
+            values[:] = plan.floats(matrix)
+    save_file(tensors, path)
+    return path.parent
 
 
 def random_tensors(config):

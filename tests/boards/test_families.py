@@ -1,0 +1,122 @@
+"""Each family, compiled and run on each target, against values that transformers computed."""
+
+import numpy as np
+import pytest
+
+from skdeploy.boards.protocol import GENERATE, Request
+from skdeploy.deploy.building import build
+from skdeploy.deploy.bundle import MODULE, PARAMETERS
+from skdeploy.deploy.connection import connect
+from skdeploy.deploy.decoding import run_request
+from skdeploy.export.checkpoint import Checkpoint
+from skdeploy.export.language import reference_logits
+from skdeploy.export.models import load_model
+from skdeploy.export.quantize import plan_weights
+from tests.support import checkpoints
+from tests.support.bundles import tiny_bundle
+from tests.support.runners import run_module
+
+TARGETS = ["host", "arm32", "arm64", "valhall4"]
+NO_STATE = np.zeros(1, np.float32)
+
+
+def generate(bundle, request, state=NO_STATE):
+    """The state that the module returns, and its logits."""
+    parameters = bundle.folder / PARAMETERS if bundle.manifest.external_weights else None
+    inputs = [state, np.frombuffer(request.encode(), np.int32)]
+    # One host runner is enough, and two would differ in the words that the module never writes.
+    target = bundle.manifest.profile.name.replace("host", "host-iree")
+    return run_module(bundle.folder / MODULE, GENERATE, inputs, target, parameters=parameters)
+
+
+def logits_after(bundle, case, forced=()):
+    """Unless `forced`, the module feeds itself, so one wrong choice changes all that follow."""
+    count = len(case.token_ids)
+    request = Request(case.prompt_ids, count, forced=forced, ignore_stops=True, logit_rows=count)
+    return generate(bundle, request)[1]
+
+
+def assert_equals_transformers(bundle, family):
+    for case in checkpoints.reference(family):
+        logits = logits_after(bundle, case)
+        np.testing.assert_allclose(logits[0], case.logits, atol=1e-3)
+        assert logits.argmax(-1).tolist() == case.token_ids
+
+
+@pytest.mark.parametrize("family", checkpoints.FAMILIES)
+def test_the_cases_cross_each_window_and_the_prefill_chunk(family):
+    model = load_model(Checkpoint.open(checkpoints.tiny(family)))
+    spans = [(len(case.prompt_ids), len(case.token_ids)) for case in checkpoints.reference(family)]
+    windows = {layer.window for layer in model.attention if layer.window}
+    for edge in {tiny_bundle(family).manifest.prefill_chunk, *windows}:
+        assert any(prompt > 2 * edge for prompt, _ in spans)
+        assert any(prompt < edge < prompt + made for prompt, made in spans)
+
+
+@pytest.mark.parametrize("family", checkpoints.FAMILIES)
+@pytest.mark.parametrize("target", TARGETS)
+def test_f32_equals_transformers(family, target):
+    assert_equals_transformers(tiny_bundle(family, target), family)
+
+
+@pytest.mark.parametrize(("family", "target"), [("gemma3_text", "host"), ("qwen2", "arm32")])
+def test_f32_equals_transformers_without_kernels(family, target):
+    assert_equals_transformers(tiny_bundle(family, target, kernels=False), family)
+
+
+def test_f32_equals_transformers_with_external_weights():
+    assert_equals_transformers(tiny_bundle(external=True), "llama")
+
+
+@pytest.mark.parametrize("kernels", [True, False])
+def test_a_sliding_layer_resumes_after_its_cache_has_wrapped(kernels):
+    bundle = tiny_bundle("gemma3_text", kernels=kernels)
+    case, past = checkpoints.reference("gemma3_text")[-1], 117
+    state, _ = generate(bundle, Request(case.prompt_ids[:past], 0, save_state=True))
+    rest = Request(case.prompt_ids[past:], 1, saved=past, past=past, logit_rows=1)
+    np.testing.assert_allclose(generate(bundle, rest, state)[1][0], case.logits, atol=1e-3)
+
+
+@pytest.mark.parametrize("kernels", [True, False])
+def test_only_global_layers_grow_with_the_position(kernels):
+    bundle = tiny_bundle("gemma3_text", kernels=kernels)
+    short, long = (
+        generate(bundle, Request([7] * length, 0, save_state=True))[0] for length in (128, 256)
+    )
+    keys_and_values_of_one_layer = 2 * checkpoints.CONFIGS["gemma3_text"]["head_dim"]
+    assert long.size - short.size == 128 * keys_and_values_of_one_layer
+
+
+# The largest error allowed, as a share of the logits' spread. The float formats are given the
+# checkpoints that are stored in them, and the integer kernels also round their activations.
+@pytest.mark.parametrize(
+    ("family", "target", "weights", "kernels", "tolerance"),
+    [
+        ("gemma3_text", "host", "bf16", True, 1e-3),
+        ("qwen2", "arm32", "f16", True, 1e-3),
+        ("llama", "arm64-dotprod", "q8", True, 0.05),
+        ("gemma3_text", "arm32", "q8", True, 0.05),
+        ("qwen3", "valhall4", "q8", True, 0.05),
+        ("qwen2", "host", "q4", True, 0.05),
+        ("qwen3", "host", "q4", False, 1e-3),
+    ],
+)
+def test_narrow_weights_give_what_numpy_does_with_them(
+    tmp_path, family, target, weights, kernels, tolerance
+):
+    checkpoint, case = Checkpoint.open(checkpoints.tiny(family)), checkpoints.reference(family)[-1]
+    plan = plan_weights(load_model(checkpoint), checkpoint, weights)
+    model = load_model(Checkpoint.open(checkpoints.write_rounded(tmp_path, family, plan)))
+    forced = case.token_ids[:-1]
+    expected = reference_logits(model, case.prompt_ids + forced, start=len(case.prompt_ids) - 1)
+    actual = logits_after(tiny_bundle(family, target, weights, kernels), case, forced)
+    assert np.sqrt(np.square(actual - expected).mean()) < tolerance * expected.std()
+
+
+def test_smollm2_at_f32_equals_transformers(tmp_path):
+    cases = checkpoints.reference("smollm2")
+    assert max(len(case.prompt_ids) for case in cases) > 500
+    with connect(build(checkpoints.SMOLLM2, weights="f32", output=tmp_path / "f32")) as deployment:
+        for case in cases:
+            request = Request(case.prompt_ids, 64, ignore_stops=True)
+            assert list(run_request(deployment, request)) == case.token_ids
