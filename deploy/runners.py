@@ -79,6 +79,9 @@ def device_flags(profile: Profile, facts: Facts, threads: int | None = None) -> 
     threads = threads or profile.threads
     little = [core for core in facts.cores if core not in facts.big_cores]
     default = min(len(facts.big_cores) or 1, _MOST_DEFAULT_THREADS)
+    if (threads or default) == 1 and not little:
+        # With local-task, IREE's waiting thread spins and takes the core from its one worker.
+        return ["--device=local-sync"]
     if little and (threads or default) <= len(facts.cores):
         cores = [*facts.big_cores, *little][: threads or default]
         topology = f"cpu_ids={','.join(map(str, cores))}"
