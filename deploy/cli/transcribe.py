@@ -72,7 +72,7 @@ def _as_json(transcript: Transcript) -> dict[str, Any]:
 
 def _show_json(event: Event) -> None:
     if isinstance(event, Token):
-        print_json(asdict(event))
+        print_json({"token_id": event.id, "text": event.text})
     elif isinstance(event, Partial):
         print_json({"partial": event.text})
     else:

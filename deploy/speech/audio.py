@@ -7,7 +7,7 @@ import shutil
 import stat
 import tempfile
 import threading
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import IO
@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 from ...export.errors import SkdeployError
 from ...export.speech_usage import SAMPLE_RATE
 from ..transport.base import Closing
-from .pcm import Pipe, Samples, sniff
+from .pcm import Pipe, Samples, sniff, wav_layout
 
 Audio = str | Path | io.BufferedIOBase | NDArray[np.floating] | Iterable[NDArray[np.floating]]
 """A file; a binary stream; 16 kHz mono samples from -1 to 1; or such blocks as they are heard."""
@@ -28,7 +28,9 @@ Audio = str | Path | io.BufferedIOBase | NDArray[np.floating] | Iterable[NDArray
 _BLOCK_FRAMES = 1 << 14
 _RATES = range(1000, 768_001)
 _MOST_WAITING_SAMPLES = 60 * SAMPLE_RATE
+_LONGEST_END_TAG = 1 << 12
 _CONVERT = "WAV, FLAC, OGG and MP3 can be read. Convert others with `ffmpeg -i INPUT output.wav`."
+_REPAIR = "Repair it with `ffmpeg -i INPUT output.wav`."
 
 
 class Source(Closing):
@@ -108,7 +110,7 @@ class Source(Closing):
             raise SkdeployError(f"{path} is empty. Record it again.")
         if path.suffix.lower() in (".raw", ".pcm"):
             return self._open_stream(file, str(path))
-        return _read_file(file, str(path))
+        return _read_stored(file, str(path))
 
     def _open_stream(self, stream: io.IOBase, name: str) -> Iterator[Samples]:
         if stream.isatty():
@@ -154,15 +156,35 @@ def _read_stream(pipe: Pipe, name: str) -> Iterator[Samples]:
         yield from _read_file(file, name)
 
 
-def _read_file(file: IO[bytes], name: str) -> Generator[Samples, None, None]:
+def _read_stored(file: io.FileIO, name: str) -> Iterator[Samples]:
+    # libsndfile finds nothing in a WAV whose recorder never went back to write its length.
+    if layout := wav_layout(pipe := Pipe(file)):
+        return _converted(layout.blocks(pipe), layout.rate, name)
+    file.seek(0)
+    return _read_file(file, name)
+
+
+class _Sound(soundfile.SoundFile):  # type: ignore[misc]
+    def seekable(self) -> bool:
+        """Else every read ends in a seek, which upsets MP3, and FLAC of unknown length."""
+        return False
+
+
+def _read_file(file: IO[bytes], name: str) -> Iterator[Samples]:
     try:
-        sound = soundfile.SoundFile(file.fileno(), closefd=False)
+        sound = _Sound(file.fileno(), closefd=False)
     except soundfile.LibsndfileError as error:
         raise SkdeployError(
             f"{name} is not audio in a known format: {error.error_string} {_CONVERT}"
         ) from error
     with sound:
         yield from _converted(_file_blocks(sound, name), sound.samplerate, name)
+        unread = os.fstat(file.fileno()).st_size - os.lseek(file.fileno(), 0, os.SEEK_CUR)
+        if sound.format in ("MP3", "OGG") and unread > _LONGEST_END_TAG:
+            raise SkdeployError(
+                f"{name} goes on past the {sound.frames / sound.samplerate:.1f} s that its header "
+                f"gives: it is several files joined, or was written to a pipe. {_REPAIR}"
+            )
 
 
 def _file_blocks(sound: soundfile.SoundFile, name: str) -> Iterator[Samples]:
@@ -175,7 +197,7 @@ def _file_blocks(sound: soundfile.SoundFile, name: str) -> Iterator[Samples]:
     except soundfile.LibsndfileError as error:
         raise SkdeployError(
             f"{name} is damaged after {frames / sound.samplerate:.1f} s: {error.error_string} "
-            "Copy it again, or repair it with `ffmpeg -i INPUT output.wav`."
+            + _REPAIR
         ) from error
 
 

@@ -1,4 +1,4 @@
-"""Uncompressed audio on a pipe: raw 16 kHz 16-bit PCM, or WAV that is still being written."""
+"""Uncompressed audio as it comes: raw 16 kHz 16-bit PCM, or WAV that is still being written."""
 
 import io
 import os
@@ -82,9 +82,9 @@ class Layout:
 
 def sniff(pipe: Pipe, name: str) -> Layout | None:
     """Reads past any header. None, with nothing read, for a format that needs a real file."""
+    if layout := wav_layout(pipe):
+        return layout
     start = pipe.peek(_SNIFFED_BYTES)
-    if start[:4] + start[8:12] == b"RIFFWAVE":
-        return _wav_layout(pipe)
     if _CONTAINER.match(start) or (_MP3_FRAME.match(start) and _describe(start)):
         return None
     if _TEXT.fullmatch(start) and b" " in start:
@@ -92,8 +92,11 @@ def sniff(pipe: Pipe, name: str) -> Layout | None:
     return Layout()
 
 
-def _wav_layout(pipe: Pipe) -> Layout | None:
+def wav_layout(pipe: Pipe) -> Layout | None:
+    """Reads past the header of an uncompressed WAV. None, with nothing read, for anything else."""
     end = 12
+    if not re.fullmatch(rb"RIFF....WAVE", pipe.peek(end), re.DOTALL):
+        return None
     while end < _LONGEST_HEADER and len(chunk := pipe.peek(end + 8)[end:]) == 8:
         end, size = end + 8, int.from_bytes(chunk[4:], "little")
         if chunk[:4] == b"data":

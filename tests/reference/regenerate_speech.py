@@ -9,10 +9,11 @@ import tempfile
 
 import numpy as np
 import torch
-from transformers import AutoModelForSpeechSeq2Seq, WhisperFeatureExtractor
+from transformers import AutoModelForSpeechSeq2Seq, AutoTokenizer, WhisperFeatureExtractor
 
 from tests.support import speech_checkpoints as speech
 from tests.support.checkpoints import REFERENCE_FOLDER
+from tests.support.speech_sentences import SENTENCES
 
 # Closer than this, f32 sums in another order could rightly pick another token.
 SMALLEST_MARGIN = 1e-3
@@ -53,11 +54,7 @@ MOONSHINE_CASES = [
 ]
 MOONSHINE_TINY_SAMPLES = [4_000, 16_123, 52_000]
 
-SENTENCES = [
-    ("Turn on the kitchen light, please.", "en-us"),
-    ("What is the weather going to be like tomorrow morning?", "en-us"),
-    ("Guten Morgen, wie geht es dir heute?", "de"),
-]
+SPOKEN = [*((text, "en-us") for text in SENTENCES), ("Guten Morgen, wie geht es dir heute?", "de")]
 
 
 def load(folder):
@@ -145,10 +142,11 @@ def moonshine_tiny_cases():
 
 
 def whisper_tiny_cases():
-    model = load(speech.WHISPER_TINY)
-    for text, voice in SENTENCES:
+    model, tokenizer = load(speech.WHISPER_TINY), AutoTokenizer.from_pretrained(speech.WHISPER_TINY)
+    for text, voice in SPOKEN:
         case, _ = whisper_case(model, speech.speak(text, voice), None, 60)
-        yield {"text": text, "voice": voice} | case
+        heard = tokenizer.decode(case["token_ids"], skip_special_tokens=True).strip()
+        yield {"text": text, "voice": voice, "heard": heard} | case
 
 
 def main(names):

@@ -18,6 +18,7 @@ import soxr
 from safetensors.numpy import save_file
 
 from tests.support.checkpoints import REFERENCE_FOLDER
+from tests.support.needs import need
 from tests.support.tiny_tokenizers import BOS, EOS, SPECIAL_TOKENS, write_tokenizer
 
 WHISPER_TINY = "openai/whisper-tiny"
@@ -90,6 +91,11 @@ def reference(name):
     return [json.loads(line) for line in lines]
 
 
+def cosines(a, b):
+    """Of each row with its counterpart."""
+    return (a * b).sum(-1) / np.linalg.norm(a, axis=-1) / np.linalg.norm(b, axis=-1)
+
+
 @functools.cache
 def tiny(family):
     """A checkpoint folder that the whole session shares. To change one, `write` your own."""
@@ -126,8 +132,13 @@ def babble(samples, seed=0):
     return (np.round(sound * 32768) / 32768).astype(np.float32)
 
 
+def silence(seconds):
+    return np.zeros(round(seconds * RATE), np.float32)
+
+
 def speak(text, voice="en-us"):
     """espeak-ng's reading of `text`, at 16 kHz."""
+    need("espeak-ng")
     command = ["espeak-ng", "-v", voice, "-s", "150", "--stdout", text]
     wav = subprocess.run(command, capture_output=True, check=True).stdout
     samples, rate = soundfile.read(io.BytesIO(wav), dtype="float32")

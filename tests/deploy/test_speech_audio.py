@@ -1,0 +1,215 @@
+"""Reading audio as people record, save and pipe it, and cutting it into pieces."""
+
+import io
+import struct
+import tracemalloc
+
+import numpy as np
+import pytest
+import soundfile
+
+from skdeploy.deploy import SkdeployError
+from skdeploy.deploy.speech.audio import Source
+from skdeploy.deploy.speech.pieces import Cutter
+from tests.support.speech_checkpoints import RATE, babble, silence, speak
+from tests.support.speech_sentences import SENTENCES
+
+SOUND = babble(5 * RATE)
+
+
+class Dribble(io.RawIOBase):
+    """A pipe that splits headers and samples at awkward places."""
+
+    def __init__(self, data):
+        self._data, self._random = io.BytesIO(data), np.random.RandomState(0)
+
+    def read(self, most):
+        return self._data.read(min(most, self._random.choice([1, 7, 4001])))
+
+
+@pytest.fixture(params=["file", "pipe"])
+def given(request, tmp_path):
+    """From bytes to what `Source` takes."""
+
+    def as_file(data):
+        (tmp_path / "my recording").write_bytes(data)
+        return tmp_path / "my recording"
+
+    return as_file if request.param == "file" else Dribble
+
+
+def read(audio):
+    with Source(audio) as source:
+        return np.concatenate([silence(0), *source])
+
+
+def encode(samples, format, subtype=None, rate=RATE):
+    buffer = io.BytesIO()
+    soundfile.write(buffer, samples, rate, subtype, format=format)
+    return buffer.getvalue()
+
+
+def chord(rate):
+    time = np.arange(2 * rate) / rate
+    notes = np.sin(2 * np.pi * 440 * time) + np.sin(2 * np.pi * 1870 * time)
+    return 0.2 * notes * np.sin(np.pi * time / 2)
+
+
+@pytest.mark.parametrize(
+    ("format", "subtype", "rate", "channels", "tolerance"),
+    [
+        ("WAV", "PCM_16", 16_000, 1, 1e-4),
+        ("WAV", "PCM_16", 44_100, 2, 1e-3),
+        ("WAV", "PCM_U8", 8_000, 1, 0.02),
+        ("WAV", "PCM_24", 96_000, 2, 1e-3),
+        ("WAV", "PCM_32", 22_050, 1, 1e-3),
+        ("WAV", "FLOAT", 48_000, 3, 1e-3),
+        ("WAV", "DOUBLE", 11_025, 1, 1e-3),
+        ("WAV", "ULAW", 8_000, 1, 0.02),
+        ("WAV", "IMA_ADPCM", 48_000, 1, 0.05),
+        ("WAVEX", "PCM_24", 48_000, 6, 1e-3),
+        ("RF64", "PCM_16", 32_000, 2, 1e-3),
+        ("AIFF", "PCM_16", 44_100, 1, 1e-3),
+        ("FLAC", "PCM_24", 48_000, 2, 1e-3),
+        ("OGG", "VORBIS", 44_100, 2, 0.05),
+        ("OGG", "OPUS", 48_000, 1, 0.05),
+        ("MP3", None, 44_100, 2, 0.05),
+        ("MP3", None, 16_000, 1, 0.05),
+    ],
+)
+def test_every_format_gives_the_same_sound(format, subtype, rate, channels, tolerance, given):
+    # The channels differ, and their mean is the chord.
+    gains = 2 * np.arange(1, channels + 1) / (channels + 1)
+    samples = read(given(encode(np.outer(chord(rate), gains), format, subtype, rate)))
+    assert samples.dtype == np.float32
+    assert 0 <= len(samples) - 2 * RATE < RATE // 10  # Some codecs fill their last block.
+    np.testing.assert_allclose(samples[: 2 * RATE], chord(RATE), atol=tolerance)
+
+
+@pytest.mark.parametrize("length", [0, 0x7FFF_F000, 0x8000_0000, 0xFFFF_FFFF])
+def test_a_wav_whose_recorder_never_wrote_its_length_is_read_to_the_end(length, given):
+    wav, claim = encode(SOUND, "WAV"), struct.pack("<I", length)
+    assert (read(given(wav[:4] + claim + wav[8:40] + claim + wav[44:])) == SOUND).all()
+
+
+def test_a_wav_s_other_chunks_are_not_sound(given):
+    wav, note = encode(SOUND, "WAV"), b"note" + struct.pack("<I", 3001) + b"x" * 3002
+    assert (read(given(wav[:36] + note + wav[36:] + note)) == SOUND).all()
+
+
+def test_a_flac_of_unknown_length_is_read_to_the_end(given):
+    flac = encode(SOUND, "FLAC")
+    assert (read(given(flac[:22] + bytes(4) + flac[26:])) == SOUND).all()
+
+
+def test_an_mp3_with_tags_is_decoded_without_a_glitch_or_a_warning(given, capfd):
+    mp3 = encode(SOUND, "MP3")
+    tagged = b"ID3\3\0\0\0\0\x20\0" + bytes(0x20 << 7) + mp3 + b"TAG".ljust(128)
+    np.testing.assert_allclose(read(given(tagged)), soundfile.read(io.BytesIO(mp3))[0], atol=1e-6)
+    assert "error" not in capfd.readouterr().err
+
+
+def test_raw_pcm_comes_from_a_pipe_or_a_file_that_is_named_so(tmp_path):
+    pcm = encode(SOUND, "RAW", "PCM_16")
+    (tmp_path / "sound.RAW").write_bytes(pcm)
+    assert (read(tmp_path / "sound.RAW") == SOUND).all()
+    assert (read(Dribble(pcm + b"\1")) == SOUND).all()
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: b"These are the minutes of the meeting.\n", "not audio"),
+        (lambda: b"\0\0\0\x20ftypM4A " + bytes(4000), "ffmpeg -i"),
+        (lambda: encode(SOUND, "WAV")[:30], "not audio"),
+        (lambda: encode(SOUND, "FLAC")[:50_000], r"damaged after \d\.\d s"),
+        (lambda: encode(SOUND * np.nan, "WAV", "FLOAT"), "NaN"),
+        (lambda: encode(SOUND, "WAV", rate=5), "5 samples a second"),
+        (lambda: encode(SOUND, "OGG") * 2, "past the 5.0 s"),
+        (lambda: encode(SOUND, "MP3") * 2, "past the 5.0 s"),
+    ],
+)
+def test_what_cannot_be_read_in_full_is_refused_with_its_cause(make, message, given):
+    with pytest.raises(SkdeployError, match=message):
+        read(given(make()))
+
+
+def test_a_bad_path_or_array_is_refused(tmp_path):
+    (tmp_path / "empty.wav").touch()
+    for audio, message in [
+        (tmp_path / "missing.wav", "No such file"),
+        (tmp_path, "Is a directory"),
+        (tmp_path / "empty.wav", "is empty"),
+        (np.zeros(100, np.int16), r"int16\[100\]"),
+        (np.zeros((100, 2)), r"float64\[100, 2\]"),
+        (encode(SOUND, "WAV"), "vector of floats"),
+    ]:
+        with pytest.raises(SkdeployError, match=message):
+            read(audio)
+
+
+def trimmed(sound):
+    loud = np.flatnonzero(abs(sound) > 0.01)
+    return sound[loud[0] : loud[-1]]
+
+
+def conversation(random):
+    """Utterances and pauses over a room's noise, and where each utterance lies."""
+    parts, spans = [], []
+    for text in random.choice(SENTENCES, 6):
+        parts += [silence(random.uniform(1.2, 3)), trimmed(speak(text))]
+        end = sum(map(len, parts))
+        spans.append((end - len(parts[-1]), end))
+    sound = np.concatenate(parts)
+    return sound + random.normal(0, 0.002, len(sound)).astype(np.float32), spans
+
+
+@pytest.mark.parametrize("live", [False, True])
+@pytest.mark.parametrize("seed", range(3))
+def test_cuts_fall_in_pauses_however_the_audio_arrives(seed, live):
+    random = np.random.RandomState(seed)
+    sound, utterances = conversation(random)
+    blocks = np.split(sound, np.sort(random.randint(len(sound), size=200)))
+
+    def cut(blocks):
+        pieces = list(Cutter(12 * RATE, live=live).pieces(blocks))
+        assert all((x.samples == sound[x.start :][: len(x.samples)]).all() for x in pieces)
+        return [(x.start, x.start + len(x.samples)) for x in pieces]
+
+    spans = cut([sound])
+    assert cut(blocks) == spans
+    assert all(end - start <= 12 * RATE for start, end in spans)
+    for first, last in utterances:
+        assert sum(start <= first and last <= end for start, end in spans) == 1
+    assert len(spans) == len(utterances) if live else len(spans) < len(utterances)
+
+
+@pytest.mark.parametrize("live", [False, True])
+@pytest.mark.parametrize("gain", [1, 0.01])
+def test_speech_without_a_pause_loses_no_sample_even_if_it_is_faint(gain, live):
+    sound = trimmed(speak(" ".join(text[:-1] for text in SENTENCES[:6]))) * np.float32(gain)
+    pieces = [x.samples for x in Cutter(4 * RATE, live=live).pieces([sound])]
+    assert max(map(len, pieces)) <= 4 * RATE
+    assert (np.concatenate(pieces) == sound).all()
+
+
+@pytest.mark.parametrize("live", [False, True])
+def test_silence_hum_and_hiss_give_no_piece(live):
+    hum = 0.2 + 0.05 * np.sin(np.arange(10 * RATE) * (2 * np.pi * 50 / RATE))
+    hiss = np.random.RandomState(0).normal(0, 0.01, 10 * RATE)
+    for sound in (silence(10), hum, hiss, SOUND[:1000], silence(0)):
+        assert not list(Cutter(4 * RATE, live=live).pieces([sound.astype(np.float32)]))
+
+
+def test_a_long_file_is_read_and_cut_in_bounded_memory(tmp_path):
+    def peak(seconds):
+        soundfile.write(tmp_path / "long.wav", np.resize(SOUND, seconds * RATE), 22_050)
+        tracemalloc.start()
+        try:
+            with Source(tmp_path / "long.wav") as source:
+                assert sum(1 for _ in Cutter(4 * RATE, live=False).pieces(source)) > seconds / 6
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    assert peak(200) < 1.2 * peak(20)
