@@ -13,10 +13,11 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { MOST_STREAMS = 8, MOST_THREADS = 64, PASSES = 8, LINES_AHEAD = 16 };
+enum { MOST_STREAMS = 8, MOST_THREADS = 64, PASSES = 3, MOST_LINES_AHEAD = 8 };
 typedef uint64_t Line __attribute__((vector_size(64)));
 
 static const Line *file;
+static size_t lines_ahead;     // How far ahead it asks for lines, if at all.
 static size_t share, streams;  // A thread reads `share` lines a pass, in several places at once.
 
 static void *read_share(void *thread) {
@@ -26,7 +27,7 @@ static void *read_share(void *thread) {
   for (int pass = 0; pass < PASSES; pass++)
     for (const Line *line = first; line < first + run; line++)
       for (size_t stream = 0; stream < streams; stream++) {
-        __builtin_prefetch(line + stream * run + LINES_AHEAD);
+        if (lines_ahead) __builtin_prefetch(line + stream * run + lines_ahead);
         total += line[stream * run];
       }
   volatile Line kept = total;
@@ -40,6 +41,14 @@ static double seconds(void) {
   return now.tv_sec + now.tv_nsec * 1e-9;
 }
 
+static double time_threads(size_t threads) {
+  pthread_t handles[MOST_THREADS];
+  double start = seconds();
+  for (uintptr_t n = 0; n < threads; n++) pthread_create(handles + n, NULL, read_share, (void *)n);
+  for (size_t n = 0; n < threads; n++) pthread_join(handles[n], NULL);
+  return seconds() - start;
+}
+
 int main(int count, char **arguments) {
   int descriptor = count == 3 ? open(arguments[1], O_RDONLY) : -1;
   size_t size = lseek(descriptor, 0, SEEK_END), threads = count == 3 ? atoi(arguments[2]) : 0;
@@ -50,15 +59,11 @@ int main(int count, char **arguments) {
   }
   share = size / sizeof(Line) / threads;
   double best = 0;
-  for (streams = 1; streams <= MOST_STREAMS; streams *= 2) {
-    pthread_t handles[MOST_THREADS];
-    double start = seconds();
-    for (uintptr_t n = 0; n < threads; n++) pthread_create(handles + n, NULL, read_share, (void *)n);
-    for (size_t n = 0; n < threads; n++) pthread_join(handles[n], NULL);
-    double rate = 1e-9 * PASSES * size / (seconds() - start);
-    if (getenv("V")) printf("%zu: %.1f\n", streams, rate);
-    if (rate > best) best = rate;
-  }
+  for (streams = 1; streams <= MOST_STREAMS; streams *= 2)
+    for (lines_ahead = 0; lines_ahead <= MOST_LINES_AHEAD; lines_ahead += 4) {
+      double rate = 1e-9 * PASSES * size / time_threads(threads);
+      if (rate > best) best = rate;
+    }
   printf("%.2f\n", best);
   return 0;
 }

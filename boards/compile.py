@@ -141,7 +141,7 @@ def compile_module(
     folder.mkdir(parents=True, exist_ok=True)
     weights = module.parameters.values()
     weight_bytes = sum(weight.type.nbytes for weight in weights)
-    flags = [*_COMMON_FLAGS, *_limit_flags(profile), *compiler_flags(profile)]
+    flags = all_flags(profile)
     if weights and not external_weights:
         flags.append(f"--iree-parameter-import={PARAMETER_SCOPE}={PARAMETERS_FILE}")
         flags.append(f"--iree-parameter-import-maximum-size={weight_bytes}")
@@ -160,6 +160,10 @@ def compile_module(
         module.entries,
         weight_bytes,
     )
+
+
+def all_flags(profile: Profile) -> list[str]:
+    return [*_COMMON_FLAGS, *_limit_flags(profile), *compiler_flags(profile)]
 
 
 def _limit_flags(profile: Profile) -> list[str]:

@@ -8,10 +8,12 @@ from ..export.language import AttentionSpec
 from ..export.shapes import Dim, DType, Extent, TensorType
 from ..export.tensor import Tensor
 from .cache import InPlaceCache, cache_layout
+from .footprint import streamed_bytes
 from .host import DeviceTensor, allocate, from_scalar
 from .kernels.builder import Var, ceil_div, loop
 from .kernels.interface import PREFILL_CHUNK, CacheLayout
 from .kernels.values import Index, Value, as_value, minimum
+from .kernels.vulkan.submissions import tokens_per_submission
 from .lower import Module
 
 TOKENS, PAST = Dim("tokens"), Dim("past")
@@ -33,7 +35,7 @@ class Decoder:
         *,
         chunked: bool = True,
     ) -> None:
-        self.module = module
+        self.module, self._attention = module, attention
         self.chunk = PREFILL_CHUNK if chunked else 1
         self.layouts = [cache_layout(spec, module.kernels) for spec in attention]
         buffers = [layout.type(_rows_dim(layout)) for layout in self.layouts]
@@ -65,6 +67,12 @@ class Decoder:
 
         return self.module.prepare(trace(choose, self.decode.outputs[0].type))
 
+    def chunk_at(self, positions: Value) -> Index:
+        """On a GPU, fewer tokens go in at once as each costs more, so that no watchdog fires."""
+        if self.chunk == 1 or self.module.max_binding_bytes is None:
+            return self.chunk
+        return tokens_per_submission(streamed_bytes([self.decode]), self._attention, positions)
+
     def largest_extents(self, positions: int) -> dict[Dim, int]:
         """The steps' dynamic extents when the last chunk of `positions` is added."""
         tokens = min(self.chunk, positions)
@@ -94,11 +102,13 @@ class Run:
 
     def prefill(self, tokens: DeviceTensor) -> DeviceTensor:
         """Adds one or more tokens, a chunk at a time, and gives the last one's hidden state."""
-        count, size = tokens.extents[0], self._decoder.chunk
+        count = tokens.extents[0]
+        size = self._decoder.chunk_at(self.position.value + count)
         hidden = allocate(self._decoder.decode.outputs[0].shape.static())
         last = Var(hidden.value)
         for start in loop(0, count, size):
-            chunk = tokens.rows(start, 1 if size == 1 else minimum(count - start, size))
+            length = 1 if self._decoder.chunk == 1 else minimum(count - start, size)
+            chunk = tokens.rows(start, length)
             last.value = self._step(self._decoder.prefill, chunk).value
         return hidden.holding(last.value)
 

@@ -107,7 +107,9 @@ class _Shard:
 
 def _shard(whole: _Shard, max_bytes: int | None) -> list[_Shard]:
     total = len(whole.rows)
-    step = max(1, max_bytes // (whole.parts()[0].type.nbytes // total)) if max_bytes else total
+    # A compiler may write a piece out as f32 before it multiplies, so that is the size to limit.
+    row_bytes = 4 * BLOCK * -(-whole.matrix.shape[1] // BLOCK)
+    step = max(1, max_bytes // row_bytes) if max_bytes else total
     return [
         replace(whole, rows=whole.rows[start : start + step]) for start in range(0, total, step)
     ]

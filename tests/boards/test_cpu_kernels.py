@@ -1,37 +1,60 @@
 """Every CPU kernel against its decomposition, on each instruction set."""
 
+from functools import cache
+
 import pytest
 
 from skdeploy.boards.features import host_arch
 from skdeploy.boards.kernels.cpu import cpu_kernels
 from skdeploy.boards.profile import load_profile
-from skdeploy.deploy.transport import open_transport
+from skdeploy.boards.runner import iree_runner, portable_runner
+from skdeploy.deploy.transport.emulator import EmulatorTransport
 from skdeploy.export.quantize import WeightPlan
-from tests.boards.kernel_cases import CASES, caller, compile_cases
+from tests.boards.kernel_cases import CASES, EmbedCase, ProjectCase, caller, compile_cases
 from tests.support.needs import need
 
-# Each board's kernels share their work out for another number of threads.
-THREADS = {"x86-64": 2, "arm64": 4, "arm64-dotprod": 8, "arm32": 3, "arm32-dotprod": 1}
+# Each board's kernels share their work out for another number of threads. `host` is there for
+# AVX-512, which qemu lacks.
+THREADS = {"host": 2, "x86-64": 5, "arm64": 4, "arm64-dotprod": 8, "arm32": 3, "arm32-dotprod": 1}
 QEMU = {"x86_64": "qemu-x86_64", "aarch64": "qemu-aarch64", "armv7": "qemu-arm"}
 
 
-@pytest.fixture(
-    scope="module",
-    params=[pytest.param(board, marks=pytest.mark.xdist_group(board)) for board in THREADS],
+def cases_for(board):
+    """Dot-product instructions change only the kernels that read quantised weights."""
+    if not board.endswith("dotprod"):
+        return CASES
+    matrices = (case for case in CASES if isinstance(case, ProjectCase | EmbedCase))
+    return [case for case in matrices if case.format in ("q8", "q4")]
+
+
+@pytest.fixture(scope="module")
+def command_for(tmp_path_factory):
+    @cache
+    def command(board):
+        profile = load_profile(board).model_copy(update={"threads": THREADS[board]})
+        if profile.arch == host_arch():
+            runner = [iree_runner(profile.arch)]
+        else:
+            # Under qemu, ours starts several times sooner than IREE's.
+            need(QEMU[profile.arch], "zig")
+            runner = [*EmulatorTransport(profile).launcher, portable_runner(profile.arch)]
+        folder = tmp_path_factory.mktemp(board)
+        module = compile_cases(cases_for(board), cpu_kernels, profile, folder)
+        return [*runner, f"--module={module}", "--device=local-task"]
+
+    return command
+
+
+@pytest.mark.parametrize(
+    ("board", "case"),
+    [
+        pytest.param(board, case, id=f"{board}-{case.name}", marks=pytest.mark.xdist_group(board))
+        for board in THREADS
+        for case in cases_for(board)
+    ],
 )
-def command(request, tmp_path_factory):
-    profile = load_profile(request.param).model_copy(update={"threads": THREADS[request.param]})
-    if profile.arch != host_arch():
-        need(QEMU[profile.arch])
-    need("zig")
-    module = compile_cases(CASES, cpu_kernels, profile, tmp_path_factory.mktemp("kernels"))
-    with open_transport("emulator", profile=profile) as transport:
-        yield [*transport.launcher, transport.runner(), f"--module={module}", "--device=local-task"]
-
-
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
-def test_kernel_equals_its_decomposition(command, case, tmp_path):
-    case.check(caller(command, case, tmp_path), exact=True)
+def test_kernel_equals_its_decomposition(command_for, board, case, tmp_path):
+    case.check(caller(command_for(board), case, tmp_path), exact=True)
 
 
 def test_a_cpu_without_avx2_gets_the_decomposition():

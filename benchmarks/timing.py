@@ -1,0 +1,108 @@
+"""One timed request to our runner or to llama.cpp. Each is a bare process: ids in, ids out."""
+
+import re
+import subprocess
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.gguf_peer import WORK, peer_program
+from skdeploy.boards.protocol import GENERATE, NO_STATE, Request
+from skdeploy.deploy.building import build
+from skdeploy.deploy.bundle import MODULE, Bundle
+from skdeploy.deploy.connection import connect
+from skdeploy.deploy.runners import device_flags
+from tests.support.checkpoints import function_gemma_sized
+
+FUNCTION_GEMMA = "function-gemma-sized"
+
+_TOKEN_LINE = re.compile(rb"(1xi32=)?\d+\n")
+
+
+@dataclass(frozen=True)
+class Timing:
+    first_token_s: float
+    """From the start of the process."""
+    prefill_s: float
+    """llama.cpp's leaves out its loading. Ours includes it, since a runner does not report it."""
+    step_s: float
+    peak_bytes: int
+
+
+def model_source(model: str) -> str:
+    return str(function_gemma_sized(WORK / model)) if model == FUNCTION_GEMMA else model
+
+
+def host_bundle(model: str, weights: str, given: Sequence[Path] = ()) -> Bundle:
+    """The one of `given` that has these weights, or else a build that later runs reuse."""
+    for bundle in map(Bundle.open, given):
+        if bundle.manifest.weights == weights:
+            return bundle
+    output = WORK / f"{Path(model).name}-host-{weights}"
+    return build(model_source(model), weights=weights, output=output)
+
+
+class Ours:
+    """The runner and the flags that `skdeploy run --device local` would use."""
+
+    def __init__(self, bundle: Bundle, threads: int, runner: str | None = None) -> None:
+        self.bundle = bundle
+        with connect(bundle.folder, "local", runner=runner) as deployment:
+            flags = device_flags(bundle.manifest.profile, deployment.facts, threads)
+            module = f"--module={bundle.folder / MODULE}"
+            self._command = [deployment.runner, module, "--module_mode=mmap", *flags]
+
+    def time(self, depth: int, steps: int) -> Timing:
+        request = Request(_prompt(depth), _tokens_to_ask(steps), ignore_stops=True)
+        inputs = f"--input={NO_STATE}", f"--input={request.words}xi32=@/dev/stdin"
+        command = [*self._command, f"--function={GENERATE}", *inputs, "--output=", "--output="]
+        return _time(command, request.encode(), steps)
+
+
+@dataclass(frozen=True)
+class Peer:
+    model: Path
+    threads: int
+    flash_attention: bool
+    repack: bool
+
+    def time(self, depth: int, steps: int) -> Timing:
+        settings = self.threads, self.flash_attention, self.repack, _tokens_to_ask(steps)
+        command = [peer_program(), "generate", self.model, *(str(int(x)) for x in settings)]
+        return _time(command, np.array(_prompt(depth), "<i4").tobytes(), steps)
+
+
+def _prompt(depth: int) -> list[int]:
+    return np.random.RandomState(depth).randint(256, size=depth).tolist()
+
+
+def _tokens_to_ask(steps: int) -> int:
+    """More than are timed, so that the process is still there when its memory is read."""
+    return steps + 16
+
+
+def _time(command: Sequence[str | Path], request: bytes, steps: int) -> Timing:
+    times, others = [], []
+    start = ready = time.perf_counter()
+    pipe = subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT) as process:
+        with process.stdin:
+            process.stdin.write(request)
+        for line in process.stdout:
+            if line == b"ready\n":
+                ready = time.perf_counter()
+            elif _TOKEN_LINE.fullmatch(line):
+                times.append(time.perf_counter())
+            else:
+                others.append(line.decode())
+            if len(times) > steps:
+                break
+        else:
+            raise SystemExit(f"{command[0]} stopped early:\n{''.join(others[-12:])}")
+        status = Path(f"/proc/{process.pid}/status").read_text()
+        process.kill()
+    peak = 1024 * int(re.search(r"VmHWM:\s*(\d+)", status)[1])
+    return Timing(times[0] - start, times[0] - ready, (times[-1] - times[0]) / (steps or 1), peak)
