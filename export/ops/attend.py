@@ -9,7 +9,7 @@ from ..errors import TraceError
 from ..graph import composite
 from ..shapes import DType, Extent
 from ..tensor import Tensor, apply
-from .basic import arange, exp, reduce_max, reduce_sum, size, where
+from .basic import arange, exp, reduce_max, reduce_sum, size, stack, where
 
 SDPA = "skainet.sdpa"
 ATTENTION = "skdeploy.attention"
@@ -91,9 +91,9 @@ def _attend(
     grouped = (q * scale).reshape(batch, kv_heads, -1, queries, head_dim)
     scores = apply(p.Dot(2, (4,), (3,)), grouped, k)  # [batch, kv_heads, group, queries, keys]
     if mask is not None:
-        by_head = mask.shape[1] == heads
-        groups = grouped.shape[1:3] if by_head else (mask.shape[1], 1)
-        scores += mask.reshape(mask.shape[0], *groups, *mask.shape[2:])
+        # Slices of the head axis, because a reshape of dynamic keys would become a gather.
+        group = grouped.shape.fixed(2) if mask.shape[1] == heads else 1
+        scores += stack([mask[:, member::group] for member in range(group)], 2)
     lowest = _MASKED.get(q.dtype, _MASKED_DEFAULT)
     conditions = rules.allowed(queries, keys, lengths)
     hidden = reduce(operator.or_, (~each for each in conditions), scores <= lowest)

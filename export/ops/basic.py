@@ -1,8 +1,10 @@
 """Elementwise operations, reductions and data movement."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal
+
+import numpy as np
 
 from .. import primitives as p
 from ..errors import TraceError
@@ -160,36 +162,44 @@ def pad(x: Tensor, before: Extent, after: Extent, axis: int = 0) -> Tensor:
     return concatenate([first, x, last], axis)
 
 
-def gather_points(x: Tensor, coordinates: Sequence[Tensor]) -> Tensor:
-    """NumPy's `x[coordinates]`, for indices of one shape into the leading axes."""
-    indices = coordinates[0] if len(coordinates) == 1 else stack(coordinates, -1)
-    return apply(p.Gather(len(coordinates)), x, indices)
+def _gather(x: Tensor, coordinates: Tensor, moving: Mapping[int, int]) -> Tensor:
+    """`x` at `coordinates`, whose last axis names a point in the leading axes of `x`.
+
+    `moving` maps an axis of `x` to the axis of the result whose index is added to its coordinate.
+    Compilers fuse this sum, where a stack of coordinates would cost a kernel for each.
+    """
+    count = coordinates.shape.fixed(-1)
+    for source, target in moving.items():
+        unit = constant(np.arange(count) == source, DType.I32)
+        coordinates += axis_indices(coordinates.shape, target) * unit
+    return apply(p.Gather(count), x, coordinates)
 
 
 def take(x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
     """Gathers along one axis, as NumPy's `take`. Indices out of range are clamped."""
     axis = x.shape.axis(axis)
     # A gathered slice must be static, so every axis up to the last dynamic one is indexed.
-    indexed = max((axis, *x.shape.dynamic_axes)) + 1
-    shape = Shape((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 : indexed]))
-    chosen = tuple(range(axis, axis + indices.ndim))
-    coordinates = [axis_indices(shape, each) for each in range(len(shape)) if each not in chosen]
-    spread = indices if shape == indices.shape else apply(p.Broadcast(shape, chosen), indices)
-    coordinates.insert(axis, spread)
-    return gather_points(x, coordinates)
+    count = max((axis, *x.shape.dynamic_axes)) + 1
+    if count == 1:
+        return apply(p.Gather(1), x, indices)
+    shape = Shape((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 : count], count))
+    spread = apply(p.Broadcast(shape, tuple(range(axis, axis + indices.ndim))), indices)
+    moving = {at: at if at < axis else at + indices.ndim - 1 for at in range(count) if at != axis}
+    return _gather(x, spread * constant(np.arange(count) == axis, DType.I32), moving)
 
 
 def reshape_by_gather(x: Tensor, shape: Shape) -> Tensor:
     """A reshape of a dynamic tensor, without the `dynamic_reshape` that IREE does not lower."""
-    coordinates: list[Tensor] = []
-    for source, target in zip(p.static_runs(x.shape), p.static_runs(shape), strict=True):
-        offset = constant(0, DType.I32).broadcast_to(shape)
-        for axis in target:
-            offset = offset * shape[axis] + axis_indices(shape, axis)
-        for axis in source:
-            stride = Shape(x.shape[axis + 1 : source.stop]).volume
-            index = elementwise("divide", offset, stride)
-            coordinates.append(elementwise("remainder", index, x.shape[axis]))
-        if target.stop < len(shape):
-            coordinates.append(axis_indices(shape, target.stop))
-    return gather_points(x, coordinates)
+    source, target = x.shape, shape
+    while isinstance(source[-1], int) and source[-1] == target[-1]:
+        source, target = Shape(source[:-1]), Shape(target[:-1])
+    # The static axes alone are an ordinary reshape, which a table of coordinates describes.
+    extents = Shape(1 if isinstance(extent, Dim) else extent for extent in source)
+    strides = [Shape(extents[axis + 1 :]).volume for axis in range(len(extents))]
+    static = [axis for axis in range(len(target)) if axis not in target.dynamic_axes]
+    offsets = arange(extents.volume).reshape(*(target[axis] for axis in static), 1)
+    table = elementwise("divide", offsets, np.array(strides))
+    table = elementwise("remainder", table, np.array(extents))
+    spread = p.Broadcast(Shape((*target, len(source))), (*static, len(target)))
+    moving = dict(zip(source.dynamic_axes, target.dynamic_axes, strict=True))
+    return _gather(x, apply(spread, table), moving)
