@@ -1,0 +1,99 @@
+"""Each speech family, compiled and run on each target, against what transformers computed."""
+
+import io
+
+import numpy as np
+import pytest
+
+from skdeploy.boards.protocol import Request
+from skdeploy.deploy import connect
+from skdeploy.deploy.speech.device import Listener
+from tests.support import speech_checkpoints as speech
+from tests.support.bundles import tiny_bundle
+from tests.support.runners import runner_command
+
+WHISPER, MOONSHINE = speech.FAMILIES
+# Every target meets both families and both kinds of weights.
+EXACT = [
+    *((family, "host") for family in speech.FAMILIES),
+    (WHISPER, "arm32"),
+    (MOONSHINE, "arm64"),
+    (MOONSHINE, "valhall4"),
+]
+QUANTISED = [(MOONSHINE, "arm32"), (WHISPER, "arm64"), (WHISPER, "valhall4")]
+
+
+def deploy(family, target, weights="f32"):
+    """Connecting runs the self test too."""
+    runner_command(target)  # Skips without the target's emulator.
+    return connect(
+        tiny_bundle(family, target, weights), "local" if target == "host" else "emulator"
+    )
+
+
+def cases(family, target):
+    """An emulator takes only the first."""
+    plain = [case for case in speech.reference(family) if not any(case["changes"].values())]
+    return plain if target == "host" else plain[:1]
+
+
+def score(deployment, case, *, forced):
+    """The device's tokens and logits, and transformers' logits."""
+    expected, ids = np.array(case["logits"]), case["token_ids"]
+    request = Request(
+        case["prompt_ids"], len(ids), forced=ids if forced else (), logit_rows=len(ids)
+    )
+    with Listener(deployment) as listener:
+        tokens, logits = listener.score(speech.babble(case["samples"]), request)
+    return tokens, logits[:, : expected.shape[1]], expected
+
+
+@pytest.mark.parametrize(("family", "target"), EXACT)
+def test_f32_equals_transformers(family, target):
+    with deploy(family, target) as deployment:
+        for case in cases(family, target):
+            tokens, logits, expected = score(deployment, case, forced=False)
+            assert tokens == case["token_ids"]
+            np.testing.assert_allclose(logits, expected, atol=2e-3)
+
+
+@pytest.mark.parametrize(("family", "target"), QUANTISED)
+def test_q8_is_close_to_transformers(family, target):
+    with deploy(family, target, "q8") as deployment:
+        _, logits, expected = score(deployment, cases(family, target)[0], forced=True)
+    assert speech.cosines(logits, expected).min() > 0.99
+
+
+@pytest.mark.parametrize(
+    ("target", "weights"), [("host", "f32"), ("arm32", "q8"), ("arm64", "f32"), ("valhall4", "f32")]
+)
+def test_audio_in_pieces_is_encoded_as_audio_whole(target, weights):
+    """The state is the cross cache, a projection of the encoder's output, and its latest keys."""
+    sound, request = speech.babble(20_000), Request([1], 4)
+
+    def hear(deployment, ends):
+        with Listener(deployment) as listener:
+            for end in ends:
+                guess = listener.decode_so_far(sound[:end], request)
+            state = [np.load(io.BytesIO(deployment.read(path))) for path in listener.state_paths]
+            return guess, list(listener.decode(sound, request)), state
+
+    # Pieces shorter than a frame, than the look-ahead and than a window, and longer than all.
+    ends = [400, 1000, 2000, 2100, 2400, 4000, 13_000] if target == "host" else [2400, 13_000]
+    with deploy(MOONSHINE, target, weights) as deployment:
+        *tokens, state = hear(deployment, [*ends, 19_000])
+        *expected_tokens, expected_state = hear(deployment, [19_000])
+        with Listener(deployment) as listener:
+            assert list(listener.decode(sound, request)) == expected_tokens[1]
+    assert tokens == expected_tokens
+    for part, expected in zip(state, expected_state, strict=True):
+        np.testing.assert_allclose(part, expected, atol=1e-4 if weights == "f32" else 0.05)
+    assert len(state[0]) == 19_000 // 320
+
+
+def test_a_piece_that_is_cut_back_forgets_the_audio_after_the_cut():
+    case = speech.reference(MOONSHINE)[0]
+    sound, request = speech.babble(case["samples"]), Request([1], len(case["token_ids"]))
+    with deploy(MOONSHINE, "host") as deployment, Listener(deployment) as listener:
+        listener.decode_so_far(np.concatenate([sound, speech.babble(9000, seed=1)]), request)
+        assert list(listener.decode(sound, request)) == case["token_ids"]
