@@ -46,11 +46,13 @@ def megabytes(size: int) -> str:
     return f"{size / 1e6:,.0f} MB" if size >= 10**7 else f"{size / 1e6:.1f} MB"
 
 
-def refuse(problems: Iterable[Problem], device: str) -> None:
+def refuse(problems: Iterable[Problem], device: str, *, advice: str = "") -> None:
     """Raise if any of the problems is fatal."""
     fatal = [f"  {problem}" for problem in problems if problem.fatal]
     if fatal:
-        raise SkdeployError("\n".join([f"The bundle cannot run on {device}:", *fatal]))
+        raise SkdeployError(
+            "\n".join([f"The bundle cannot run on {device}:", *fatal, advice]).strip()
+        )
 
 
 def check_board(

@@ -22,6 +22,7 @@ from .selftest import self_test
 from .transport import CommandError, LocalTransport, Transport, open_transport
 
 _REMEMBERED_CHECKS = 64
+_ELSEWHERE = "If it is for a board, `skdeploy push --device` it there, or use --device emulator."
 
 
 def connect(
@@ -78,7 +79,7 @@ def check_deployment(
     if gpu := manifest.profile.gpu:
         devices = vulkan_devices(transport, deployment.runner)
         problems += check_gpu(facts, devices, gpu)
-    refuse(problems, transport.name)
+    refuse(problems, transport.name, advice=_ELSEWHERE if transport.name == "local" else "")
     deployment.warnings = problems
     setup = (manifest.id, deployment.runner, transport.launcher, facts.cpu, facts.kernel, devices)
     key = hashlib.sha256(repr(setup).encode()).hexdigest()
@@ -155,8 +156,8 @@ def _live_release(store: Store, bundle: Bundle, follow_rollback: bool) -> Releas
     if live.id != bundle.id and not (follow_rollback and was_rolled_back):
         raise SkdeployError(
             f"The live release on {store} is {live.id} ({live.model}, {live.weights}), not the "
-            f"bundle {bundle.id} in {bundle.folder}. Run `skdeploy push`, or name that release's "
-            "bundle with --bundle."
+            f"bundle {bundle.id} in {bundle.folder}. Run `skdeploy push`, name that release's "
+            "bundle with --bundle, or choose another --device, such as local."
         )
     return live
 

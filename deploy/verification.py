@@ -43,8 +43,7 @@ THRESHOLDS: dict[Weights, Thresholds] = {
     "q8": Thresholds(cosine=0.99, top1=0.75, kl=0.02),
     "q4": Thresholds(cosine=0.85, top1=0.4, kl=0.6),
 }
-_FEWEST_STEPS_FOR_TOP1 = 32
-"""Over fewer steps, one or two near ties would decide the verdict."""
+_STEADY_STEPS = 32
 
 
 @dataclass(frozen=True)
@@ -142,16 +141,25 @@ def judge(cases: list[Comparison], weights: Weights) -> Verification:
         kl=float(np.average([case.kl for case in cases], weights=steps)),
         first_divergence=min(diverged, default=None),
     )
-    limits = THRESHOLDS[weights]
+    limits = _thresholds(weights, overall.steps)
     failures = []
     # Each test is negated, so that a NaN fails it.
     if not overall.cosine >= limits.cosine:
         failures.append(f"cosine {overall.cosine:.5f} is below {limits.cosine}")
-    if not overall.top1 >= limits.top1 and overall.steps >= _FEWEST_STEPS_FOR_TOP1:
+    if not overall.top1 >= limits.top1:
         failures.append(f"top-1 agreement {overall.top1:.0%} is below {limits.top1:.0%}")
     if not overall.kl <= limits.kl:
         failures.append(f"KL {overall.kl:.2g} is above {limits.kl}")
     return Verification(not failures, failures, weights, limits, overall, cases)
+
+
+def _thresholds(weights: Weights, steps: int) -> Thresholds:
+    """A mean over few steps strays further, and one or two near ties would decide its top-1."""
+    limits = THRESHOLDS[weights]
+    if steps >= _STEADY_STEPS:
+        return limits
+    slack = (_STEADY_STEPS / steps) ** 0.5
+    return Thresholds(round(1 - slack * (1 - limits.cosine), 5), 0, round(slack * limits.kl, 5))
 
 
 def _checkpoint(manifest: Manifest, model: str | Path | None, progress: Progress) -> Checkpoint:

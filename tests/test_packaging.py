@@ -13,6 +13,9 @@ import pytest
 
 from tests.support import checkpoints
 from tests.support.needs import need
+from tests.support.servers import client, new_board
+
+__all__ = ["client", "new_board"]
 
 ROOT = Path(__file__).parents[1]
 PACKAGES = ("boards", "configs", "deploy", "export")
@@ -20,9 +23,11 @@ PIP = [sys.executable, "-m", "pip", "--disable-pip-version-check"]
 OFFLINE = ["--no-deps", "--no-build-isolation", "--no-index", "--no-cache-dir"]
 
 
-def run(*command, cwd=None):
+def run(*command, cwd=None, stdin=""):
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    result = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
+    result = subprocess.run(
+        command, cwd=cwd, env=environment, input=stdin, capture_output=True, text=True
+    )
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
 
@@ -59,14 +64,19 @@ def install(requirement, source, prefix):
     return python, prefix / "installed/bin/skdeploy"
 
 
-def test_from_a_wheel(source, tmp_path):
+def test_from_a_wheel_the_three_bare_commands_work_in_a_row(source, tmp_path, new_board):
     run(*PIP, "wheel", *OFFLINE, "--wheel-dir", tmp_path, source)
     command = install(next(tmp_path.glob("*.whl")), source, tmp_path / "venv")
     (elsewhere := tmp_path / "elsewhere").mkdir()
     model = checkpoints.write(tmp_path / "model", num_hidden_layers=1)
-    run(*command, "build", model, cwd=elsewhere)
-    reply = run(*command, "run", "Hello", "--max-tokens=3", "--json", cwd=elsewhere)
-    assert len(json.loads(reply)["token_ids"]) == 3
+    board = new_board("dropbear")
+    settings = f"model = '{model}'\ndevice = '{board.device}'\nmax_tokens = 8\n"
+    (elsewhere / "skdeploy.toml").write_text(settings, encoding="utf-8-sig", newline="\r\n")
+    run(*command, "build", "--board", "host", cwd=elsewhere)
+    assert f"is live in {board.home}" in run(*command, "push", cwd=elsewhere)
+    streamed = run(*command, "run", "--stream", cwd=elsewhere, stdin="Hello")
+    here = json.loads(run(*command, "run", "Hello", "--device=local", "--json", cwd=elsewhere))
+    assert streamed.strip() == here["text"].strip() != ""
 
 
 def test_from_a_git_url(source, tmp_path):

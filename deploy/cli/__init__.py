@@ -41,7 +41,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         # Importing only the chosen command keeps start-up short.
         chosen = words[:1] if words and words[0] in COMMANDS else COMMANDS
-        _application(chosen)(words, prog_name="skdeploy")
+        _application([] if words == ["--version"] else chosen)(words, prog_name="skdeploy")
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
     except Exception as error:

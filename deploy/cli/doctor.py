@@ -113,7 +113,7 @@ def _runner_rows(diagnosis: "Diagnosis") -> Iterator[tuple[str, str]]:
         yield "Vulkan", f"{gpu.name}: {gpu.driver}, API {api}, subgroup size {gpu.subgroup_size}"
         yield "", " ".join(name for name, present in gpu.features.items() if present)
     if not diagnosis.vulkan:
-        yield "Vulkan", "the runner finds no device"
+        yield "Vulkan", "no device that this runner can use"
     if diagnosis.profile:
         yield "Checked against", diagnosis.profile
     if diagnosis.recommended:

@@ -1,6 +1,5 @@
 import json
 import signal
-import subprocess
 from dataclasses import dataclass
 
 import numpy as np
@@ -23,7 +22,7 @@ from skdeploy.export.shapes import Dim, TensorType
 from skdeploy.export.tensor import apply, weight
 from tests.support import checkpoints
 from tests.support.bundles import copy_of, tiny_bundle
-from tests.support.command import SKDEPLOY, skdeploy
+from tests.support.command import interruptible, skdeploy
 
 
 class CompilingStarted(Exception):
@@ -80,15 +79,8 @@ def test_the_bare_commands_follow_a_build_which_is_reused_until_something_change
 def test_an_interrupted_build_leaves_the_previous_bundle_whole(tmp_path, ending):
     previous = copy_of(tiny_bundle(), tmp_path / "bundle")
     before = snapshot(previous.folder)
-    command = [*SKDEPLOY, "build", checkpoints.tiny("qwen2"), "-o", previous.folder]
-    with subprocess.Popen(
-        command,
-        cwd=tmp_path,
-        stderr=subprocess.PIPE,
-        text=True,
-        # A shell that runs the tests in the background has told them to ignore SIGINT.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    ) as process:
+    arguments = ["build", checkpoints.tiny("qwen2"), "-o", previous.folder]
+    with interruptible(*arguments, cwd=tmp_path) as process:
         assert any(line.startswith("Tracing") for line in process.stderr)
         process.send_signal(ending)
         assert "Traceback" not in process.stderr.read()

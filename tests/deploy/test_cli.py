@@ -6,6 +6,7 @@ import pty
 import subprocess
 import sys
 from contextlib import suppress
+from importlib.metadata import version
 
 import pytest
 
@@ -19,6 +20,10 @@ def test_help_lists_every_command_and_loads_nothing_heavy():
     assert all(f"\n  {name} " in result.stdout for name in COMMANDS)
     imported = {line.split()[-1] for line in result.stderr.splitlines()}
     assert not imported & {"iree.compiler", "paramiko", "huggingface_hub"}
+
+
+def test_the_version():
+    assert skdeploy("--version").stdout.startswith(f"skdeploy {version('skdeploy')} (IREE ")
 
 
 def test_boards_lists_and_shows(tmp_path):

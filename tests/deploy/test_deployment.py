@@ -105,6 +105,11 @@ def test_the_emulator_is_set_up_from_the_profile(board, needs):
     assert_runs(tiny_bundle(board=board), "emulator")
 
 
+def test_a_bundle_for_a_board_says_where_it_can_run():
+    with pytest.raises(SkdeployError, match=r"(?s)cannot run on local.*armv7.*--device emulator"):
+        connect(tiny_bundle(board="arm32"))
+
+
 def test_a_missing_emulator_says_how_to_get_it(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setenv("SKDEPLOY_LAVAPIPE", str(tmp_path))

@@ -28,7 +28,7 @@ from skdeploy.deploy.transport import LinkError
 from skdeploy.deploy.transport.emulator import find_lavapipe
 from skdeploy.export.errors import SkdeployError
 from tests.support.bundles import copy_of, tiny_bundle
-from tests.support.command import SKDEPLOY, skdeploy
+from tests.support.command import SKDEPLOY, interruptible, skdeploy
 from tests.support.needs import need
 from tests.support.proxy import Proxy
 from tests.support.servers import wait_until
@@ -118,19 +118,38 @@ def test_a_link_that_goes_silent_under_a_waiting_runner(busybox, client, old):
     assert_runs(old, busybox.device)
 
 
-@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
-def test_ending_the_command_ends_a_runner_that_prints_nothing(board, old, ending):
+@pytest.mark.parametrize(
+    ("kind", "ending"),
+    [("openssh", signal.SIGKILL), ("dropbear", signal.SIGKILL), ("dropbear", signal.SIGINT)],
+)
+def test_ending_the_command_ends_a_runner_that_prints_nothing(new_board, old, kind, ending):
+    board = new_board(kind)
     push(old, board.device)
     stalled = board.home / "stalled"
     stalled.write_text("#!/bin/sh\nwhile :; do sleep 1; done\n")
     stalled.chmod(0o755)
     flags = ["--bundle", old.folder, "--device", board.device, "--runner", stalled]
-    with subprocess.Popen([*SKDEPLOY, "run", "Hi", *flags], stderr=subprocess.PIPE) as command:
+    with interruptible("run", "Hi", *flags) as command:
         wait_until(board.runners, "the runner has started")
         command.send_signal(ending)
-        assert b"Traceback" not in command.communicate()[1]
+        assert "Traceback" not in command.communicate()[1]
     assert command.returncode in (130, -signal.SIGKILL)
     board.wait_until_idle()
+
+
+def test_ctrl_c_ends_a_push_that_is_stuck_in_an_upload(busybox, old, tmp_path):
+    push(old, busybox.device)
+    big = with_file(old, tmp_path / "big", "extra.bin", bytes(12_000_000))
+    with Proxy(busybox) as proxy:
+        proxy.fail_after(up=1_000_000, silent=True)
+        command = interruptible("push", "--bundle", big.folder, "--device", proxy.device)
+        with command:
+            wait_until(lambda: proxy.carried["up"] == 1_000_000, "the upload is stuck")
+            command.send_signal(signal.SIGINT)
+            assert "rror" not in command.communicate()[1]
+    assert command.returncode == 130
+    busybox.wait_until_idle()
+    assert_runs(old, busybox.device)
 
 
 def test_a_reader_that_leaves_ends_the_run(busybox, old):

@@ -12,7 +12,7 @@ from skdeploy.deploy.bundle import MODULE, FileEntry
 from skdeploy.deploy.connection import connect
 from skdeploy.deploy.decoding import score
 from skdeploy.deploy.selftest import ANSWERS, SelfTestError, centred, relative_error, self_test
-from skdeploy.deploy.verification import compare_logits, judge, verify
+from skdeploy.deploy.verification import Comparison, compare_logits, judge, verify
 from skdeploy.export import TensorType, ops, trace, weight
 from skdeploy.export.checkpoint import Checkpoint
 from skdeploy.export.errors import SkdeployError
@@ -98,6 +98,15 @@ def test_the_figures_on_a_worked_example():
     assert case.kl == pytest.approx((0.75 * np.log(3) - 0.375 * np.log(2)) / 2)
     assert case.min_cosine == pytest.approx(4.72289 / (2.95481 * 2.07944), abs=1e-5)
     assert not judge([replace(case, cosine=1, kl=float("nan"))], "q4").passed
+
+
+@pytest.mark.parametrize(
+    ("steps", "kl", "passed"),
+    [(32, 0.019, True), (32, 0.03, False), (8, 0.03, True), (8, 0.05, False)],
+)
+def test_a_short_run_gets_a_wider_margin(steps, kl, passed):
+    case = Comparison("example", steps, 1, 1, top1=steps / 32, kl=kl, first_divergence=None)
+    assert judge([case], "q8").passed == passed
 
 
 def test_verify_takes_prompts_and_needs_the_right_checkpoint(tmp_path):
