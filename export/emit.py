@@ -202,6 +202,12 @@ class Emitter(ABC):
                 return self.op("slice", operands, type_, f" [{ranges}]")
             case p.Slice():
                 return self.dynamic_slice(op, operands[0], type_)
+            case p.Concatenate() if not static and len(operands) > 2:
+                # IREE 3.14 miscompiles three or more dynamic parts for Vulkan.
+                first = operands[0]
+                for part in operands[1:]:
+                    first = self._result(op, [first, part], op.infer(first.type, part.type))
+                return first
             case p.Concatenate(axis):
                 return self.op("concatenate", operands, type_, f", dim = {axis}")
             case p.Iota() if static:

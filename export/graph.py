@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -75,8 +76,11 @@ def composite(
     name: str, definition: Callable[..., Tensor], *operands: Tensor, **attributes: Attribute
 ) -> Tensor:
     """`definition(*operands)`, recorded as one operation with a name such as `vendor.op`."""
-    if "." not in name:
-        raise TraceError(f"A composite's name needs a namespace, as in 'vendor.{name}'.")
+    if not re.fullmatch(r"[a-zA-Z]\w*(\.[\w$]+)+", name, re.ASCII):
+        raise TraceError(
+            f"{name!r} cannot name a composite. StableHLO needs a namespace, and only letters, "
+            "digits and _, as in 'vendor.my_op'."
+        )
     body = trace(definition, *(operand.type for operand in operands))
     if any(isinstance(node.primitive, Parameter) for node in body.nodes):
         raise TraceError(f"Composite {name} uses a weight that is not among its operands.")

@@ -71,7 +71,8 @@ def layer_norm(x: Tensor, weight: Tensor, bias: Tensor | None = None, eps: float
 
 
 def softmax(x: Tensor, axis: int = -1) -> Tensor:
-    weights = exp(x - reduce_max(x, axis, keepdims=True))
+    # IREE swaps the usual `x - max` for its own softmax, whose fmaxf does not link on ARMv7.
+    weights = exp(-(reduce_max(x, axis, keepdims=True) - x))
     return weights / reduce_sum(weights, axis, keepdims=True)
 
 
@@ -127,7 +128,8 @@ def windows(x: Tensor, width: int, *, stride: int = 1) -> Tensor:
     if x.ndim < 2 or width < 1 or stride < 1:
         raise TraceError(f"Cannot cut {x.shape} into windows of {width}, {stride} apart.")
     starts = basic.arange((x.shape[-2] - width) // stride + 1) * stride
-    return basic.concatenate([basic.take(x, starts + row, -2) for row in range(width)], -1)
+    rows = basic.take(x, starts[:, None] + basic.arange(width), -2)
+    return rows.reshape(*rows.shape[:-2], -1)
 
 
 def conv1d(

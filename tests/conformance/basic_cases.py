@@ -110,6 +110,12 @@ MOVEMENT = [
         lambda a, b, c: [np.concatenate([a, b, c], 1), np.stack([a, -a], -1)],
         *(floats(2, extent, 3) for extent in ("n", 1, "m")),
     ),
+    Case(
+        "concatenate_many",
+        lambda x: ops.concatenate([x * k for k in range(1, 6)], 1),
+        lambda x: np.concatenate([x * k for k in range(1, 6)], 1),
+        floats("n", 44),
+    ),
     Case("pad", lambda x: ops.pad(x, 2, 1), lambda x: np.pad(x, ((2, 1), (0, 0))), floats("n", 2)),
     Case(
         "take",

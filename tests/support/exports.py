@@ -79,3 +79,13 @@ class LoadedExport:
         results = results if isinstance(results, tuple | list) else [results]
         pairs = zip(described["outputs"], results, strict=True)
         return {each["name"]: np.array(result.to_host()) for each, result in pairs}
+
+    def decode(self, prompt_ids, later_ids):
+        """A language model's logits after the prompt, and after each later id."""
+        results = self.call("prefill", {"tokens": np.array(prompt_ids, np.int32)})
+        logits = [results["logits"]]
+        for token in later_ids:
+            past = {name.replace("present", "past"): value for name, value in results.items()}
+            results = self.call("with_past", past | {"tokens": np.array([token], np.int32)})
+            logits.append(results["logits"])
+        return np.concatenate(logits)
