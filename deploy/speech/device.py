@@ -55,7 +55,7 @@ class Listener(Closing):
     """Decodes one piece of audio after another.
 
     A streaming model can hear a piece while it grows. What has been encoded then stays in the
-    device's scratch folder, and the next runner waits with it loaded.
+    device's scratch folder, and the next runner can wait with it loaded.
     """
 
     def __init__(
@@ -85,7 +85,6 @@ class Listener(Closing):
             self._run(samples[: frames * self.usage.reach.frame_samples], request, keep=True)
         )
         self._frames = frames
-        self.stand_by()
         return ids
 
     def score(self, samples: Samples, request: Request) -> tuple[list[int], NDArray[np.float32]]:

@@ -150,10 +150,10 @@ class Transcription(Closing):
                 yield from self._decode(finished)
             if not self._partials or self._source.behind:
                 continue
-            self._listener.stand_by()
             if self._samples - guessed_at >= PARTIAL_SAMPLES and (piece := cutter.unfinished()):
                 guessed_at = self._samples
                 yield self._guess(piece)
+            self._listener.stand_by()
         for finished in cutter.finish():
             yield from self._decode(finished)
 

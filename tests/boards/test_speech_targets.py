@@ -75,6 +75,7 @@ def test_audio_in_pieces_is_encoded_as_audio_whole(target, weights):
         with Listener(deployment) as listener:
             for end in ends:
                 guess = listener.decode_so_far(sound[:end], request)
+                listener.stand_by()
             state = [np.load(io.BytesIO(deployment.read(path))) for path in listener.state_paths]
             return guess, list(listener.decode(sound, request)), state
 
