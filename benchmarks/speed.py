@@ -88,7 +88,7 @@ def fastest_peer(model: Path, threads: int, task: Task) -> Peer:
     known, key = json.loads(path.read_text()) if path.exists() else {}, f"{task.name}, {threads}"
 
     def seconds(setting: tuple[bool, bool]) -> float:
-        peer, tries = Peer(model, threads, *setting), 3 if task.depth == SHORT_PROMPT else 1
+        peer, tries = Peer(model, threads, *setting), 2 if task.depth == SHORT_PROMPT else 1
         return min(task.seconds(peer.time(task.depth, task.steps)) for _ in range(tries))
 
     if key not in known:
