@@ -172,6 +172,28 @@ class Emitter(ABC):
         bounds = [self.sizes(each) for each in (op.starts, op.limits, op.steps)]
         return self.op("real_dynamic_slice", [x, *bounds], type_)
 
+    def dynamic_concatenate(
+        self, op: p.Concatenate, parts: Sequence[Named], type_: TensorType
+    ) -> Named:
+        """IREE 3.14 gives each part a branch, and for Vulkan confuses two that look alike."""
+
+        def join(a: Named, b: Named) -> Named:
+            return self.op("concatenate", [a, b], op.infer(a.type, b.type), f", dim = {op.axis}")
+
+        total = type_.shape[op.axis]
+        if isinstance(total, Dim):
+            return reduce(join, parts)
+        zero, none = self.constant(np.zeros((), type_.dtype.numpy)), Shape([0] * len(type_.shape))
+        padded, start = [], 0
+        for part in parts:
+            end = start + part.type.shape.fixed(op.axis)
+            low, high = none.replace(op.axis, start), none.replace(op.axis, total - end)
+            edges = f", low = {low}, high = {high}, interior = {none}"
+            padded.append(self.op("pad", [part, zero], type_, edges))
+            start = end
+        merge = "or" if type_.dtype == DType.BOOL else "add"
+        return reduce(lambda a, b: self.op(merge, [a, b], type_), padded)
+
     def _result(self, op: p.Primitive, operands: Sequence[Named], type_: TensorType) -> Named:
         static = all(t.shape.is_static for t in (type_, *(x.type for x in operands)))
         match op:
@@ -202,14 +224,10 @@ class Emitter(ABC):
                 return self.op("slice", operands, type_, f" [{ranges}]")
             case p.Slice():
                 return self.dynamic_slice(op, operands[0], type_)
-            case p.Concatenate() if not static and len(operands) > 2:
-                # IREE 3.14 miscompiles three or more dynamic parts for Vulkan.
-                first = operands[0]
-                for part in operands[1:]:
-                    first = self._result(op, [first, part], op.infer(first.type, part.type))
-                return first
-            case p.Concatenate(axis):
+            case p.Concatenate(axis) if static:
                 return self.op("concatenate", operands, type_, f", dim = {axis}")
+            case p.Concatenate():
+                return self.dynamic_concatenate(op, operands, type_)
             case p.Iota() if static:
                 return self.shared(f"stablehlo.iota dim = 0 : {type_}", type_)
             case p.Iota(extent):
@@ -243,6 +261,12 @@ class Emitter(ABC):
         )
 
     def _reduce(self, op: p.Reduce, x: Named, type_: TensorType) -> Named:
+        if len(op.axes) > 1 and not x.type.shape.is_static:
+            # IREE cannot reduce several axes of a dynamic tensor at once for Vulkan.
+            last = p.Reduce(op.name, op.axes[-1:])
+            kept = (e for axis, e in enumerate(x.type.shape) if axis not in last.axes)
+            rest = TensorType(kept, type_.dtype)
+            return self._reduce(p.Reduce(op.name, op.axes[:-1]), self._reduce(last, x, rest), type_)
         start = self.constant(op.identity(type_.dtype))
         name = "or" if type_.dtype == DType.BOOL else op.name  # Only a reshape reduces booleans.
         return self.shared(

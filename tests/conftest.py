@@ -4,6 +4,8 @@ import pytest
 
 # Tests run side by side, and BLAS threads that spin would starve the emulators.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# lavapipe keeps its memory in files there, or else on disk.
+os.environ.setdefault("XDG_RUNTIME_DIR", "/dev/shm")
 
 
 @pytest.hookimpl(wrapper=True)

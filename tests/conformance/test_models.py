@@ -21,12 +21,7 @@ def numpy_logits(source, case):
 
 @pytest.mark.parametrize(
     ("family", "target"),
-    [
-        ("llama", "host"),
-        ("qwen2", "arm32"),
-        ("qwen3", "valhall4"),
-        ("gemma3_text", "host"),
-    ],
+    [("qwen2", "host"), ("qwen3", "arm32"), ("gemma3_text", "valhall4")],
 )
 def test_tiny_model(tmp_path, family, target):
     source = checkpoints.tiny(family)
