@@ -104,6 +104,14 @@ def _warm(chat: Chat) -> None:
 
 def _read_line() -> str | None:
     try:
+        return _prompt()
+    except KeyboardInterrupt:  # It may have been meant for a reply that had just ended.
+        note("\nCtrl-C again, or Ctrl-D, leaves.")
+        return _prompt()
+
+
+def _prompt() -> str | None:
+    try:
         if sys.stdout.isatty():
             return input("> ")
         print("> ", end="", file=sys.stderr, flush=True)

@@ -51,7 +51,8 @@ def read_json(path: Path) -> dict[str, Any]:
         content = json.loads(read_start(path))
     except (ValueError, RecursionError) as error:
         raise SkdeployError(
-            f"{path} is not valid JSON: {error}. Correct it, or save the checkpoint again."
+            f"{path} is not valid JSON: {error}. JSON allows no comments or trailing commas. "
+            "Correct it, or save the checkpoint again."
         ) from error
     if not isinstance(content, dict):
         raise SkdeployError(f"{path} must hold a JSON object. Save the checkpoint again.")
