@@ -13,6 +13,7 @@ from skdeploy.boards.features import host_arch
 from skdeploy.boards.profile import load_profile
 from skdeploy.boards.runner import iree_runner, portable_runner
 from skdeploy.deploy.transport.emulator import EmulatorTransport
+from tests.support.lavapipe import call_on_lavapipe
 from tests.support.needs import need
 
 ELEMENT_TYPES = {
@@ -53,8 +54,10 @@ def runner_command(target):
 def run_module(vmfb, function, arrays, target="host", *, parameters=None):
     """The function's results. On "host" both runners run it, and must agree to the bit.
 
-    `.npy` cannot hold bf16, so a function may take it but not return it.
+    A function may take bf16 but not return it, since `.npy` cannot hold it.
     """
+    if parameters is None and not target.startswith("host") and load_profile(target).gpu:
+        return call_on_lavapipe(vmfb, function, arrays, target)
     if target != "host":
         return _run(vmfb, function, arrays, target, parameters)[0]
     theirs, their_traces = _run(vmfb, function, arrays, "host-iree", parameters)

@@ -48,7 +48,7 @@ class _Softmax:
         return cls(Var(const(_LOWEST, F32)), Var(const(0, F32)), sums)
 
     def add(self, score: Value, count: Value, values: Block) -> None:
-        """Adds `values` at a weight of e^score. They stand for a weight of `count` at that score."""
+        """Adds `values` at a weight of e^score. They stand for `count` keys with that score."""
         largest = maximum(score, self.largest.value)
         kept, weight = exp(self.largest.value - largest), exp(score - largest)
         self.largest.value = largest
@@ -130,7 +130,9 @@ class Attend(Shader):
             return self.cache.read_narrow(memory["cache"], position, head, self._octets())
         return Block(self._read(memory, "cache", self.cache.slot(position, head)))
 
-    def _stream(self, memory: Memory, row: Value, head: Value, first: Value, end: Value) -> _Softmax:
+    def _stream(
+        self, memory: Memory, row: Value, head: Value, first: Value, end: Value
+    ) -> _Softmax:
         query = elements([quad * self.scale for quad in self._read(memory, "q", row)])
         softmax = _Softmax.empty(2 * _LANE_OCTETS)
         for start in loop(first, end, self.streams):

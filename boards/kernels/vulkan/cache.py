@@ -127,7 +127,9 @@ class WriteHeads(Shader):
             with when(head >= spec.heads):
                 place = memory["cache"], extents["past"] + token, head - spec.heads
                 with when(head < first_value):
-                    key = self._rotated(memory, token, self._normed(memory, source, "k", self.k_eps))
+                    key = self._rotated(
+                        memory, token, self._normed(memory, source, "k", self.k_eps)
+                    )
                     self.cache.write(*place, key, self.threads)
                 with when(head >= first_value):
                     value = self._normed(memory, source, "v", None)
@@ -151,7 +153,9 @@ class WriteHeads(Shader):
             else:
                 pair, leads = inside % pairs, inside < pairs
                 partner = select(leads, pair + pairs, pair)
-            cos, sin = (view(memory[name], F32).load(token * pairs + pair) for name in ("cos", "sin"))
+            cos, sin = (
+                view(memory[name], F32).load(token * pairs + pair) for name in ("cos", "sin")
+            )
             rotated = fma(column(partner), select(leads, -sin, sin), own * cos)
             return select(at < 2 * pairs, rotated, own)
 

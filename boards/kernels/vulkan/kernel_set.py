@@ -134,10 +134,10 @@ class VulkanKernels:
         operands = {
             "qkv": op.qkv,
             "cache": op.cache,
-            "cos": rotation and rotation.cos,
-            "sin": rotation and rotation.sin,
-            "q_norm": op.q_norm and op.q_norm.weight,
-            "k_norm": op.k_norm and op.k_norm.weight,
+            "cos": rotation.cos if rotation else None,
+            "sin": rotation.sin if rotation else None,
+            "q_norm": op.q_norm.weight if op.q_norm else None,
+            "k_norm": op.k_norm.weight if op.k_norm else None,
         }
         results = {"q": TensorType([tokens, spec.heads * spec.head_dim]), "cache": None}
         return write.launch(operands, results, tokens=tokens, past=op.past)

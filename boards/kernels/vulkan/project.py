@@ -53,7 +53,7 @@ class Encoded:
 
     def load(self, at: Value) -> Block:
         vectors = [self.vectors.load(at * 2 + half) for half in range(2)]
-        return Block(vectors, self.scales and self.scales.load(at))
+        return Block(vectors, self.scales.load(at) if self.scales else None)
 
     def fill(self, memory: Memory, x: Input, format: Format, token: Index, threads: int) -> None:
         blocks, quads = format.blocks(x.width), format.columns // 4
@@ -79,7 +79,9 @@ class Encode(Shader):
 
     def run(self, memory: Memory, extents: Extents) -> None:
         for token in self.tasks(0, extents):
-            Encoded.bound(memory, self.format).fill(memory, self.x, self.format, token, self.threads)
+            Encoded.bound(memory, self.format).fill(
+                memory, self.x, self.format, token, self.threads
+            )
 
 
 def _bounded_exp(x: Value) -> Value:
@@ -175,7 +177,9 @@ class _Product(Shader):
 
 def _choose(index: Value, choices: Sequence[Value]) -> Value:
     later = list(enumerate(choices))[1:]
-    return reduce(lambda chosen, each: select(index.eq(each[0]), each[1], chosen), later, choices[0])
+    return reduce(
+        lambda chosen, each: select(index.eq(each[0]), each[1], chosen), later, choices[0]
+    )
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,23 @@ pytestmark = pytest.mark.xdist_group("runner")
 
 BINARY = ["add", "sub", "mul", "and", "or", "xor"]
 SIGNED = ["div", "rem", "min", "max"]
-FLOAT_UNARY = ["abs", "neg", "ceil", "floor", "round", "cos", "sin", "exp", "expm1", "log", "log1p", "rsqrt", "sqrt", "tanh", "erf"]
+FLOAT_UNARY = [
+    "abs",
+    "neg",
+    "ceil",
+    "floor",
+    "round",
+    "cos",
+    "sin",
+    "exp",
+    "expm1",
+    "log",
+    "log1p",
+    "rsqrt",
+    "sqrt",
+    "tanh",
+    "erf",
+]
 FLOAT_BINARY = ["add", "sub", "mul", "div", "rem", "min", "max", "pow"]
 
 
