@@ -11,6 +11,7 @@ from pathlib import Path
 from .. import boards, deploy, export
 from ..boards.compile import compile_graphs, compile_language_model
 from ..boards.profile import HOST, Profile, load_profile
+from ..boards.target import check_target
 from ..export.checkpoint import Checkpoint
 from ..export.errors import SkdeployError
 from ..export.graph import Graph
@@ -138,6 +139,7 @@ def _recipe(board: Board, weights: Weights, external_weights: bool, kernels: boo
 def _write(
     output: str | Path, recipe: Recipe, assemble: Callable[[Path], Contents], **origin: str
 ) -> Bundle:
+    check_target(recipe.profile)
     destination = Path(output).expanduser().absolute()
     with staged(destination) as folder:
         manifest = describe(folder, recipe, assemble(folder), **origin)

@@ -1,6 +1,7 @@
 """The `skdeploy` command. Each subcommand is the function `command` of the module of its name."""
 
 import functools
+import gc
 import importlib
 import io
 import os
@@ -85,9 +86,19 @@ def _application(commands: Sequence[str]) -> typer.Typer:
     )
     application.callback()(_options)
     for name in commands:
-        module = importlib.import_module(f".{name}", __name__)
-        application.command(name)(_ending_with_its_reader(module.command))
+        application.command(name)(_ending_with_its_reader(_import_command(name)))
     return application
+
+
+def _import_command(name: str) -> Callable[..., None]:
+    """Imports leave no garbage, and looking for some takes a quarter of their time."""
+    gc.disable()
+    try:
+        command: Callable[..., None] = importlib.import_module(f".{name}", __name__).command
+    finally:
+        gc.freeze()
+        gc.enable()
+    return command
 
 
 def _print_version(wanted: bool) -> None:

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 import paramiko
+from paramiko.pkey import UnknownKeyType
 
 from ...export.errors import SkdeployError
 from .ssh_config import Host
@@ -121,8 +122,9 @@ def _keys(
 
 def _load_key(file: Path, passphrase: bytes | None) -> paramiko.PKey | None:
     # The second argument changed its name in paramiko 5. A locked key raises TypeError.
-    with suppress(OSError, TypeError, ValueError, paramiko.SSHException, paramiko.UnknownKeyType):
-        return paramiko.PKey.from_path(file, passphrase)
+    # The stubs ask for a str, but it goes on to `cryptography`, which takes only bytes.
+    with suppress(OSError, TypeError, ValueError, paramiko.SSHException, UnknownKeyType):
+        return paramiko.PKey.from_path(file, passphrase)  # type: ignore[arg-type]
     return None
 
 

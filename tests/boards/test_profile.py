@@ -1,17 +1,11 @@
-import subprocess
-
 import pytest
-from iree.compiler.tools.binaries import find_tool
 
 from skdeploy.boards.flags import compiler_flags
 from skdeploy.boards.profile import load_profile, profile_names
+from skdeploy.boards.target import check_target, try_flags
 from skdeploy.export.errors import SkdeployError
 
 OWN = 'extends = "rpi4"\ndescription = "Küche"\nthreads = 2\ndevice = "pi@kitchen"\n'
-EXP = """func.func @f(%x: tensor<64xf32>) -> tensor<64xf32> {
-  %y = stablehlo.exponential %x : tensor<64xf32>
-  return %y : tensor<64xf32>
-}"""
 
 
 def load(folder, content, name="mine.toml"):
@@ -22,10 +16,28 @@ def load(folder, content, name="mine.toml"):
 @pytest.mark.parametrize("name", profile_names())
 def test_the_compiler_takes_each_profile_without_a_warning(tmp_path, name):
     profile = load_profile(name)
-    command = [find_tool("iree-compile"), *compiler_flags(profile), "-", "-o", tmp_path / "out"]
-    result = subprocess.run(command, input=EXP, capture_output=True, text=True)
-    assert (result.returncode, result.stderr) == (0, "")
+    assert try_flags(compiler_flags(profile)) == (0, "")
     assert load(tmp_path, profile.to_toml(), f"{name}.toml") == profile
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ('extends = "rpi4"\ncpu = "Cortex-A72"', r"'cpu' is 'Cortex-A72'.*mean 'cortex-a72'"),
+        ('extends = "arm32"\ncpu = "a7"', r"'cpu' is 'a7', which is not an armv7 core"),
+        ('extends = "valhall4"\n[gpu]\ntarget = "mali-g610"', r"'gpu.target' is 'mali-g610'"),
+        ('extends = "rpi4"\ncompiler_flags = ["--iree-opt-levl=O2"]', r"mean '--iree-opt-level"),
+    ],
+)
+def test_a_target_that_the_compiler_does_not_know(tmp_path, content, message):
+    with pytest.raises(SkdeployError, match=f"(?s)profile mine.*{message}"):
+        check_target(load(tmp_path, content))
+
+
+def test_a_known_core_passes_though_the_compiler_remarks_on_it(tmp_path):
+    profile = load(tmp_path, 'extends = "arm32"\ncpu = "cortex-a7"')
+    assert try_flags(compiler_flags(profile))[0] == 0
+    check_target(profile)
 
 
 def test_extends_overrides_keys_merges_the_gpu_and_adds_flags(tmp_path):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from skdeploy.deploy.transport import LinkError, open_transport
+from skdeploy.deploy.transport import LinkError, login, open_transport
 from skdeploy.deploy.transport.ssh_config import resolve_route
 from skdeploy.export.errors import SkdeployError
 from tests.support.proxy import Proxy
@@ -90,6 +90,16 @@ def test_default_key_files_of_each_kind(board, client):
         key = make_key(client.folder / f"id_{kind}", kind)
         board.authorized_keys.write_text(key.with_suffix(".pub").read_text())
         assert home_of(board.device) == board.home
+
+
+def test_a_locked_key_needs_its_passphrase(busybox, client, monkeypatch):
+    client.configure(ACCEPT)
+    key = make_key(client.folder / "id_ed25519", passphrase="sésame")
+    busybox.authorized_keys.write_text(key.with_suffix(".pub").read_text())
+    with pytest.raises(SkdeployError, match="locked or unreadable; `ssh-add` it"):
+        home_of(busybox.device)
+    monkeypatch.setattr(login, "ask_secret", lambda question: "sésame")
+    assert home_of(busybox.device, password="wrong") == busybox.home
 
 
 def test_a_key_in_the_agent(board, client, monkeypatch):
