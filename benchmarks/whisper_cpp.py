@@ -1,8 +1,7 @@
-"""whisper.cpp as a peer, through pywhispercpp built from source in an environment of its own.
+"""whisper.cpp as a peer, through pywhispercpp built from source for this machine.
 
-    python -m venv PEER && PEER/bin/pip install --no-binary pywhispercpp pywhispercpp
-
-Its model file is written here from the same checkpoint, as Q8_0.
+It needs `pip install --no-binary pywhispercpp pywhispercpp`, in this environment or in the one
+that SKDEPLOY_PEER names. Its model file is written here from the same checkpoint, as Q8_0.
 """
 
 import json
@@ -10,6 +9,7 @@ import os
 import re
 import struct
 import subprocess
+import sys
 from pathlib import Path
 from typing import Self
 
@@ -49,11 +49,13 @@ _RENAMES = (
 )
 
 # Greedy, with no second attempt at a higher temperature and no timestamps, as the others decode.
+# Flash attention is its faster setting on a CPU too.
 _SERVER = """
 import json, sys, numpy
 from pywhispercpp.model import Model
 model = Model(sys.argv[1], redirect_whispercpp_logs_to=None, print_progress=False, language="en",
-              no_timestamps=True, suppress_nst=True, temperature_inc=0.0, greedy={"best_of": 1})
+              no_timestamps=True, suppress_nst=True, temperature_inc=0.0, greedy={"best_of": 1},
+              context_params={"flash_attn": True})
 print(json.dumps(model.system_info()), flush=True)
 while line := sys.stdin.buffer.readline():
     size, threads = map(int, line.split())
@@ -66,9 +68,12 @@ while line := sys.stdin.buffer.readline():
 class WhisperCpp:
     """A process that keeps the model loaded."""
 
-    def __init__(self, environment: Path, model: Path) -> None:
+    def __init__(self, model: Path) -> None:
+        environment = Path(os.environ.get("SKDEPLOY_PEER", sys.prefix))
         # A source build's extension does not find the libraries that lie beside it.
         libraries = next(environment.glob("lib/python*/site-packages"))
+        if not (libraries / "pywhispercpp").is_dir():
+            sys.exit(f"{environment} has no pywhispercpp. Install it, or set SKDEPLOY_PEER.")
         self._process = subprocess.Popen(
             [environment / "bin/python", "-c", _SERVER, model],
             stdin=subprocess.PIPE,
