@@ -2,7 +2,8 @@
 //
 //   bandwidth FILE THREADS
 //
-// It maps the file, as a runner does, and gives the best of several ways to read it.
+// It maps the file, as a runner does, and finds the best of several ways to read it. It then
+// times that way anew, for about as long as a decode: the best of short trials is partly luck.
 
 #include <fcntl.h>
 #include <pthread.h>
@@ -13,10 +14,11 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { MOST_STREAMS = 8, MOST_THREADS = 64, PASSES = 3, MOST_LINES_AHEAD = 8 };
+enum { MOST_STREAMS = 8, MOST_THREADS = 64, MOST_LINES_AHEAD = 8, TRIAL_PASSES = 3, PASSES = 48 };
 typedef uint64_t Line __attribute__((vector_size(64)));
 
 static const Line *file;
+static int passes;
 static size_t lines_ahead;     // How far ahead it asks for lines, if at all.
 static size_t share, streams;  // A thread reads `share` lines a pass, in several places at once.
 
@@ -24,7 +26,7 @@ static void *read_share(void *thread) {
   const Line *first = file + (uintptr_t)thread * share;
   size_t run = share / streams;
   Line total = {0};
-  for (int pass = 0; pass < PASSES; pass++)
+  for (int pass = 0; pass < passes; pass++)
     for (const Line *line = first; line < first + run; line++)
       for (size_t stream = 0; stream < streams; stream++) {
         if (lines_ahead) __builtin_prefetch(line + stream * run + lines_ahead);
@@ -58,12 +60,15 @@ int main(int count, char **arguments) {
     return 1;
   }
   share = size / sizeof(Line) / threads;
-  double best = 0;
+  double shortest = 1e9;
+  size_t best_streams = 1, best_lines_ahead = 0;
+  passes = TRIAL_PASSES;
   for (streams = 1; streams <= MOST_STREAMS; streams *= 2)
     for (lines_ahead = 0; lines_ahead <= MOST_LINES_AHEAD; lines_ahead += 4) {
-      double rate = 1e-9 * PASSES * size / time_threads(threads);
-      if (rate > best) best = rate;
+      double taken = time_threads(threads);
+      if (taken < shortest) shortest = taken, best_streams = streams, best_lines_ahead = lines_ahead;
     }
-  printf("%.2f\n", best);
+  passes = PASSES, streams = best_streams, lines_ahead = best_lines_ahead;
+  printf("%.2f\n", 1e-9 * PASSES * size / time_threads(threads));
   return 0;
 }

@@ -169,9 +169,12 @@ def all_flags(profile: Profile) -> list[str]:
 def _limit_flags(profile: Profile) -> list[str]:
     if profile.gpu is None:
         return []
-    # IREE binds a whole pool of weights at once, so the pools have to respect the limit too.
     limit = profile.gpu.max_binding_bytes
-    return [f"--iree-stream-resource-max-{name}={limit}" for name in ("allocation-size", "range")]
+    return [
+        # Otherwise a dispatch binds the whole pool that a tensor is in: every layer's cache.
+        "--iree-scheduling-optimize-bindings=false",
+        *(f"--iree-stream-resource-max-{name}={limit}" for name in ("allocation-size", "range")),
+    ]
 
 
 def run_compiler(text: str, flags: Iterable[str], output: Path) -> None:
@@ -194,7 +197,8 @@ def run_compiler(text: str, flags: Iterable[str], output: Path) -> None:
             "IREE's compiler was killed, most likely for lack of memory. Try --external-weights."
         )
     if done.returncode:
-        report = "\n".join(line[:300] for line in done.stderr.splitlines()[:8])
+        before_frames = done.stderr.partition("Stack dump")[0]
+        report = "\n".join(line[:300] for line in before_frames.splitlines()[:8])
         raise SkdeployError(
             f"IREE's compiler failed:\n{report}\n"
             "Check the profile's compiler_flags. SKDEPLOY_DUMP_MLIR=FILE keeps its input."

@@ -172,16 +172,17 @@ class _BoardEmitter(Emitter):
         bounds = " ".join(map(self._mixed, (op.starts, type_.shape, op.steps)))
         return self.write(f"tensor.extract_slice {x}{bounds} : {x.type} to {type_}", type_)
 
+    def dynamic_concatenate(
+        self, op: p.Concatenate, parts: Sequence[Named], type_: TensorType
+    ) -> Named:
+        signature = f"({joined([x.type for x in parts])}) -> {type_}"
+        return self.write(f"tensor.concat dim({op.axis}) {joined(parts)} : {signature}", type_)
+
     def results(
         self, op: p.Primitive, operands: Sequence[Named], types: Sequence[TensorType]
     ) -> list[Named]:
         if isinstance(op, Dispatch):
             return self._dispatch(op, operands, types)
-        if isinstance(op, p.Concatenate) and not types[0].shape.is_static:
-            # StableHLO's form becomes nested branches, which IREE miscompiles for Vulkan.
-            signature = f"({joined([x.type for x in operands])}) -> {types[0]}"
-            text = f"tensor.concat dim({op.axis}) {joined(operands)} : {signature}"
-            return [self.write(text, types[0])]
         if isinstance(op, WriteRows):
             buffer, rows = map(self.on_device, operands)
             return [Named(buffer.with_rows(self.index(op.start), rows).value.name, types[0])]
