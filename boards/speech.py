@@ -5,25 +5,30 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..export import ops
-from ..export.graph import Graph, trace
+from ..export.graph import trace
 from ..export.language import KVCache
 from ..export.models.speech_model import SpeechModel, StreamingModel
 from ..export.progress import Progress, silent
 from ..export.quantize import WeightPlan
-from ..export.shapes import Dim, DType, Extent, TensorType, resolve
+from ..export.shapes import Dim, DType, Extent, TensorType
 from ..export.tensor import Tensor
 from .compile import Compiled, compile_module, new_module, with_decoder_facts
 from .decoder import Decoder
 from .footprint import check_bindings, scratch_bytes
-from .host import DeviceTensor
-from .kernels.values import INDEX, Value, minimum
+from .host import DeviceTensor, allocate
+from .kernels.builder import Var, ceil_div, loop
+from .kernels.values import INDEX, Value, as_value, maximum, minimum
 from .loop import REQUEST, Generation
 from .lower import Module
 from .profile import Profile
 from .speech_protocol import FULL_SCALE, HEADER, TRANSCRIBE
 
 _SAMPLES, _FRAMES = Dim("samples"), Dim("frames")
-_KEPT, _SKIP, _RECENT = Dim("kept"), Dim("skip"), Dim("recent")
+_START, _SKIP, _RECENT = Dim("start"), Dim("skip"), Dim("recent")
+_INTEGERS = TensorType([_SAMPLES], DType.I32)
+_CHUNK_FRAMES = 128
+
+Tensors = Sequence[DeviceTensor]
 
 
 def compile_speech_model(
@@ -39,7 +44,11 @@ def compile_speech_model(
 ) -> Compiled:
     progress("Tracing", 0, 0)
     module = new_module(plan, profile, kernels=kernels)
-    encoder = _Encoder(module, model)
+    encoder = (
+        _StreamingEncoder(module, model)
+        if isinstance(model, StreamingModel)
+        else _WholeEncoder(module, model)
+    )
 
     def hidden(tokens: Tensor, cache: KVCache, *cross: Tensor) -> Tensor:
         return model.hidden(tokens, cache, model.listen_to(cross))
@@ -54,7 +63,7 @@ def compile_speech_model(
         header = {name: request.element(at).to(INDEX) for at, name in enumerate(HEADER)}
         decoding = request.rows(len(HEADER), header["decoding_words"])
         samples = request.rows(len(HEADER) + header["decoding_words"], header["samples"])
-        cross, new_state = encoder.run(samples, state, header)
+        cross, new_state = encoder.run(samples, state, header["kept"])
         generation = Generation(decoder, head, stop_ids, decoding, cross)
         generation.run()
         return [generation.logits, *new_state]
@@ -62,14 +71,14 @@ def compile_speech_model(
     widths = enumerate(state_widths(model))
     state = [TensorType([Dim(f"state {index}"), width]) for index, width in widths]
     module.add_function(TRANSCRIBE, [REQUEST, *state], transcribe)
-    largest = decoder.largest_extents(model.max_positions) | encoder.largest_extents()
+    largest = decoder.largest_extents(model.max_positions) | encoder.largest_extents
     check_bindings([encoder.graph, decoder.decode, head], largest, profile)
     compiled = compile_module(
         module, profile, folder, external_weights=external_weights, progress=progress
     )
     return replace(
         with_decoder_facts(compiled, decoder, head, model.max_positions),
-        cache_fixed_bytes=4 * largest[_FRAMES] * sum(model.cross_widths),
+        cache_fixed_bytes=4 * encoder.most_frames * sum(model.cross_widths),
         scratch_bytes=scratch_bytes([encoder.graph, head], largest),
         can_rewind=False,
     )
@@ -79,52 +88,94 @@ def state_widths(model: SpeechModel) -> list[int]:
     return [*model.cross_widths, *model.recent_widths] if isinstance(model, StreamingModel) else []
 
 
-class _Encoder:
-    """From samples to the cross cache, through the state if the model has one."""
+class _WholeEncoder:
+    """From samples to the cross cache, in one pass."""
 
     def __init__(self, module: Module, model: SpeechModel) -> None:
-        self._module, self._model = module, model
-        self._cross_count = len(model.cross_widths)
-        self.graph = module.prepare(_trace_encoder(model))
-        self._frames = self.graph.outputs[0].shape[0]
-        frames = _FRAMES if isinstance(self._frames, Dim) else self._frames
-        self.cross_types = [TensorType([frames, width]) for width in model.cross_widths]
+        def encode(integers: Tensor) -> list[Tensor]:
+            return model.cross_cache(model.encode(_to_samples(integers)))
 
-    def largest_extents(self) -> dict[Dim, int]:
-        extents = {_SAMPLES: self._model.usage.max_samples, _KEPT: 0, _SKIP: 0, _RECENT: 0}
-        return extents | {_FRAMES: resolve(self._frames, extents)}
+        self._module = module
+        self.graph = module.prepare(trace(encode, _INTEGERS))
+        self.largest_extents = {_SAMPLES: model.usage.max_samples}
+        self.most_frames = self.graph.outputs[0].shape.fixed(0)
+        self.cross_types = [output.type for output in self.graph.outputs]
 
-    def run(
-        self, samples: DeviceTensor, state: Sequence[DeviceTensor], header: dict[str, Value]
-    ) -> tuple[list[DeviceTensor], list[DeviceTensor]]:
+    def run(self, samples: DeviceTensor, state: Tensors, kept: Value) -> tuple[Tensors, Tensors]:
         """The cross cache and the next state."""
-        count, reach = self._cross_count, self._model.usage.reach
-        kept = [part.rows(0, header["kept"]) for part in state[:count]]
-        recent = [part.rows(0, header["recent"]) for part in state[count:]]
-        results = self._module.call(self.graph, [samples, *kept, *recent], {_SKIP: header["skip"]})
-        if reach is None:
-            return results, []
-        # These rows begin with the frames that the next call will attend to.
-        latest = [_last_rows(part, reach.back + reach.ahead) for part in results[count:]]
-        return results[:count], [*results[:count], *latest]
+        return self._module.call(self.graph, [samples]), []
 
 
-def _trace_encoder(model: SpeechModel) -> Graph:
-    count = len(model.cross_widths)
+class _StreamingEncoder:
+    """Encodes a chunk at a time into the cross cache, so its scratch memory does not grow."""
 
-    def encode(integers: Tensor, *state: Tensor) -> list[Tensor]:
-        samples = integers.astype(DType.F32) * (1 / FULL_SCALE)
-        if not isinstance(model, StreamingModel):
-            return model.cross_cache(model.encode(samples))
-        encoded, recent = model.extend(samples, _SKIP, state[count:])
-        pairs = zip(state[:count], model.cross_cache(encoded, _KEPT), strict=True)
-        return [*map(ops.concatenate, pairs), *recent]
+    def __init__(self, module: Module, model: StreamingModel) -> None:
+        def encode(integers: Tensor, *recent: Tensor) -> list[Tensor]:
+            encoded, seen = model.extend(_to_samples(integers), _SKIP, recent)
+            return [*model.cross_cache(encoded, _START), *seen]
 
-    widths = enumerate(state_widths(model))
-    state = [TensorType([_KEPT if index < count else _RECENT, width]) for index, width in widths]
-    return trace(encode, TensorType([_SAMPLES], DType.I32), *state)
+        assert model.usage.reach
+        self._module, self._model, self._reach = module, model, model.usage.reach
+        recent = [TensorType([_RECENT, width]) for width in model.recent_widths]
+        self.graph = module.prepare(trace(encode, _INTEGERS, *recent))
+        self.cross_types = [TensorType([_FRAMES, width]) for width in model.cross_widths]
+        reach = self._reach
+        self.most_frames = -(-model.usage.max_samples // reach.frame_samples)
+        self.largest_extents = {
+            _SAMPLES: (reach.front_end + _CHUNK_FRAMES + reach.ahead) * reach.frame_samples,
+            _SKIP: reach.front_end,
+            _START: 0,
+            _RECENT: reach.back,
+            _FRAMES: self.most_frames,
+        }
+
+    def run(self, samples: DeviceTensor, state: Tensors, kept: Value) -> tuple[Tensors, Tensors]:
+        """The cross cache and the next state."""
+        model, reach = self._model, self._reach
+        first = kept - minimum(kept, reach.front_end)
+        frames = first + ceil_div(samples.extents[0], reach.frame_samples)
+        # The latest rows of a layer's keys begin with those that the next chunk attends to.
+        latest, count = max(reach.back + reach.ahead, 1), len(model.cross_widths)
+        cross = [allocate([frames, width]) for width in model.cross_widths]
+        recent = [allocate([as_value(latest), width]) for width in model.recent_widths]
+        buffers = [*cross, *recent]
+        given = [kept] * count + [minimum(kept, reach.back)] * len(recent)
+        variables = [
+            Var(buffer.with_rows(0, part.rows(0, rows)).value)
+            for buffer, part, rows in zip(buffers, state, given, strict=True)
+        ]
+
+        def current() -> list[DeviceTensor]:
+            return [x.holding(var.value) for x, var in zip(buffers, variables, strict=True)]
+
+        # A chunk ends with `ahead` more frames, which the next one encodes again.
+        for start in loop(
+            kept, maximum(frames, kept + reach.ahead + 1) - reach.ahead, _CHUNK_FRAMES
+        ):
+            results = self._encode_chunk(samples, first, start, current()[count:])
+            for index, (buffer, rows) in enumerate(zip(current(), results, strict=True)):
+                at, rows = (start, rows) if index < count else (0, _last_rows(rows, latest))
+                variables[index].value = buffer.with_rows(at, rows).value
+        cross, recent = current()[:count], current()[count:]
+        return cross, [*cross, *(part.rows(0, minimum(frames, latest)) for part in recent)]
+
+    def _encode_chunk(
+        self, samples: DeviceTensor, first: Value, start: Value, recent: Tensors
+    ) -> Tensors:
+        """The chunk from frame `start`, given samples that begin at frame `first`."""
+        reach = self._reach
+        skip = minimum(start, reach.front_end)
+        begin = (start - skip - first) * reach.frame_samples
+        most = (skip + _CHUNK_FRAMES + reach.ahead) * reach.frame_samples
+        chunk = samples.rows(begin, minimum(samples.extents[0] - begin, most))
+        before = [part.rows(0, minimum(start, reach.back)) for part in recent]
+        return self._module.call(self.graph, [chunk, *before], {_SKIP: skip, _START: start})
+
+
+def _to_samples(integers: Tensor) -> Tensor:
+    return integers.astype(DType.F32) * (1 / FULL_SCALE)
 
 
 def _last_rows(tensor: DeviceTensor, most: int) -> DeviceTensor:
-    count = minimum(tensor.extents[0], max(most, 1))
+    count = minimum(tensor.extents[0], most)
     return tensor.rows(tensor.extents[0] - count, count)

@@ -22,7 +22,7 @@ FULL_SCALE = 1 << 23
 NO_STATE = "1x{width}xf32=0"
 """The runner's `--input` for each part of the state when nothing is kept."""
 
-HEADER = ("decoding_words", "samples", "kept", "skip", "recent")
+HEADER = ("decoding_words", "samples", "kept")
 
 
 @dataclass(frozen=True)
@@ -33,14 +33,12 @@ class Resume:
     """The state's frames that later audio cannot change. The rest are encoded again."""
     skip: int = 0
     """Kept frames whose samples are sent again, for the convolutions."""
-    recent: int = 0
-    """Kept frames that the encoder attends to."""
 
     @classmethod
     def after(cls, frames: int, reach: Reach) -> "Resume":
         """For a state that was made from this many whole frames."""
         kept = max(frames - reach.ahead, 0)
-        return cls(kept, min(kept, reach.front_end), min(kept, reach.back))
+        return cls(kept, min(kept, reach.front_end))
 
 
 def encode_request(

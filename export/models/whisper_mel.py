@@ -26,11 +26,12 @@ class LogMel:
 
     def __call__(self, samples: Tensor) -> Tensor:
         """f32[samples] to f32[frames, bands], as if zeros filled the rest of the frames."""
-        hops = samples.shape[0] // HOP
         # Only the windows that reach a sample are transformed.
-        spectrum = ops.linear(self._windows(samples, ops.arange(hops + 3)), self.fourier)
-        power = ops.pad(ops.linear(spectrum * spectrum, self.filters), 0, self.frames - hops)
-        level = ops.log(ops.maximum(power[: self.frames], _FLOOR)) * (1 / math.log(10))
+        heard, frames = samples.shape[0] // HOP + 3, ops.arange(self.frames)
+        spectrum = ops.linear(self._windows(samples, ops.arange(heard)), self.fourier)
+        power = ops.take(ops.linear(spectrum * spectrum, self.filters), frames)
+        power = ops.where(frames[:, None] < ops.size(heard), power, 0)
+        level = ops.log(ops.maximum(power, _FLOOR)) * (1 / math.log(10))
         return (ops.maximum(level, ops.reduce_max(level) - _DECADES) + 4) / 4
 
     def _windows(self, samples: Tensor, frames: Tensor) -> Tensor:

@@ -8,6 +8,9 @@ import pytest
 from skdeploy.boards.protocol import Request
 from skdeploy.deploy import connect
 from skdeploy.deploy.speech.device import Listener
+from skdeploy.export.checkpoint import Checkpoint
+from skdeploy.export.evaluation import evaluate
+from skdeploy.export.speech import forward_graph, load_speech_model
 from tests.support import speech_checkpoints as speech
 from tests.support.bundles import tiny_bundle
 from tests.support.runners import runner_command
@@ -69,7 +72,7 @@ def test_q8_is_close_to_transformers(family, target):
 )
 def test_audio_in_pieces_is_encoded_as_audio_whole(target, weights):
     """The state is the cross cache, a projection of the encoder's output, and its latest keys."""
-    sound, request = speech.babble(20_000), Request([1], 4)
+    sound, request = speech.babble(50_000), Request([1], 4)
 
     def hear(deployment, ends):
         with Listener(deployment) as listener:
@@ -82,14 +85,24 @@ def test_audio_in_pieces_is_encoded_as_audio_whole(target, weights):
     # Pieces shorter than a frame, than the look-ahead and than a window, and longer than all.
     ends = [400, 1000, 2000, 2100, 2400, 4000, 13_000] if target == "host" else [2400, 13_000]
     with deploy(MOONSHINE, target, weights) as deployment:
-        *tokens, state = hear(deployment, [*ends, 19_000])
-        *expected_tokens, expected_state = hear(deployment, [19_000])
+        *tokens, state = hear(deployment, [*ends, 49_000])
+        *expected_tokens, expected_state = hear(deployment, [49_000])
         with Listener(deployment) as listener:
             assert list(listener.decode(sound, request)) == expected_tokens[1]
     assert tokens == expected_tokens
     for part, expected in zip(state, expected_state, strict=True):
         np.testing.assert_allclose(part, expected, atol=1e-4 if weights == "f32" else 0.05)
-    assert len(state[0]) == 19_000 // 320
+    assert len(state[0]) == 49_000 // 320
+
+
+def test_long_audio_is_encoded_in_chunks_as_numpy_encodes_it_whole():
+    """The lengths lie around the end of a chunk, 128 frames, and of its 5 frames of look-ahead."""
+    graph = forward_graph(load_speech_model(Checkpoint.open(speech.tiny(MOONSHINE))), [1])
+    with deploy(MOONSHINE, "host") as deployment, Listener(deployment) as listener:
+        for frames in (0.1, 5, 6, 128, 129, 133, 133.1, 134, 261, 262, 400):
+            sound = speech.babble(round(frames * 320))
+            _, logits = listener.score(sound, Request([1], 1, logit_rows=1))
+            np.testing.assert_allclose(logits, evaluate(graph, sound)[0], atol=2e-4)
 
 
 def test_a_piece_that_is_cut_back_forgets_the_audio_after_the_cut():

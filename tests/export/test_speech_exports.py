@@ -58,7 +58,7 @@ def test_moonshine_at_its_real_size_encodes_pieces_as_the_whole(moonshine_tiny):
             encoded, seen = model.extend(samples, resume.skip, recent)
             return [encoded, *seen]
 
-        inputs = [samples, *(rows[: resume.recent] for rows in recent if resume.recent)]
+        inputs = [samples, *(rows[: min(resume.kept, reach.back)] for rows in recent)]
         return evaluate(trace(traced, *(TensorType(x.shape) for x in inputs)), *inputs)
 
     encoded, recent = np.zeros((0, 320)), []
