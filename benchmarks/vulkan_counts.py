@@ -74,9 +74,7 @@ def decode_step(module: Path) -> str:
 
 def print_steps(name: str, profile: Profile, folder: Path) -> None:
     print(f"\n{name} as q8, for one decoded token\n")
-    print(
-        "| | Dispatches | Submissions | Host waits | Weights read, MB | Cache read, kB a position |"
-    )
+    print("| | Dispatches | Submissions | Host waits | Weights read, MB | Cache, kB a position |")
     print("|---|---|---|---|---|---|")
     model = load_model(Checkpoint.open(name))
     for kernels in (True, False):
