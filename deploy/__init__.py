@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from .selftest import SelfTestError
     from .speech.transcript import Partial, Segment, Transcript
     from .speech.transcription import Transcription, transcribe
-    from .text.tool_calls import ToolCall
+    from .text.tool_calls import MalformedCall, ToolCall
     from .text.tools import load_tools
     from .transport import LinkError
     from .verification import Verification, verify
@@ -45,7 +45,7 @@ else:
             ".selftest": ["SelfTestError"],
             ".speech.transcript": ["Partial", "Segment", "Transcript"],
             ".speech.transcription": ["Transcription", "transcribe"],
-            ".text.tool_calls": ["ToolCall"],
+            ".text.tool_calls": ["MalformedCall", "ToolCall"],
             ".text.tools": ["load_tools"],
             ".transport": ["LinkError"],
             ".verification": ["Verification", "verify"],
@@ -60,6 +60,7 @@ __all__ = [
     "Deployment",
     "Diagnosis",
     "LinkError",
+    "MalformedCall",
     "Manifest",
     "Partial",
     "PushResult",

@@ -4,6 +4,8 @@
 # The runner opens /dev/stdin by name, which the SSH server's own pipe may not permit, so stdin
 # is passed on through a pipe of ours.
 ulimit -c 0 2>/dev/null
+# Huge pages: a saved cache otherwise spends a third of its loading time on page faults.
+export GLIBC_TUNABLES="${GLIBC_TUNABLES-glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold=33554432}"
 cd "$folder" && mkfifo "$pipe" || exit
 exec 3<&0
 "$@" <"$pipe" 3<&- &
