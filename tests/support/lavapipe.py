@@ -4,11 +4,13 @@
 Memory is reused from call to call here, so a kernel that counts on zeros shows too.
 """
 
+import ctypes
 import functools
-import multiprocessing
 import os
-from concurrent.futures import ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
+import pickle
+import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -17,26 +19,36 @@ from skdeploy.boards.profile import load_profile
 from skdeploy.deploy.transport.emulator import EmulatorTransport
 from tests.support.needs import need
 
+_PR_SET_PDEATHSIG = 1
+
 
 def call_on_lavapipe(vmfb, function, arrays, board="valhall4"):
     need("lavapipe")
-    arrays = [np.array(array, order="C") for array in arrays]
+    process, arrays = _process(board), [np.array(array, order="C") for array in arrays]
     try:
-        return _process(board).submit(_call, Path(vmfb).read_bytes(), function, arrays).result(300)
-    except BrokenProcessPool:
+        process.send_signal(signal.SIGCONT)
+        pickle.dump((Path(vmfb).read_bytes(), function, arrays), process.stdin)
+        process.stdin.flush()
+        results = pickle.load(process.stdout)
+    except BaseException:
+        process.kill()
         _process.cache_clear()
         raise
+    # An open device keeps two threads spinning in lavapipe, even when it has no work.
+    process.send_signal(signal.SIGSTOP)
+    assert not isinstance(results, str), f"{function} failed on {board}:\n{results}"
+    return results
 
 
 @functools.cache
 def _process(board):
-    environment = EmulatorTransport(load_profile(board)).environment
-    context = multiprocessing.get_context("spawn")
-    return ProcessPoolExecutor(1, context, _set_environment, (environment,))
-
-
-def _set_environment(environment):
-    os.environ.update(environment)
+    return subprocess.Popen(
+        [sys.executable, "-m", __name__],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | EmulatorTransport(load_profile(board)).environment,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+    )
 
 
 @functools.cache
@@ -74,3 +86,20 @@ def _to_host(array):
 def _call(vmfb, function, arrays):
     results = _load(vmfb)[function](*arrays)
     return [_to_host(each) for each in (results if isinstance(results, tuple) else [results])]
+
+
+def _serve():
+    # A stopped process would not notice that the tests have ended.
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    while True:
+        request = pickle.load(sys.stdin.buffer)
+        try:
+            reply = _call(*request)
+        except Exception as error:
+            reply = repr(error)
+        pickle.dump(reply, sys.stdout.buffer)
+        sys.stdout.buffer.flush()
+
+
+if __name__ == "__main__":
+    _serve()
