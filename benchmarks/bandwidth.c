@@ -2,8 +2,8 @@
 //
 //   bandwidth FILE THREADS
 //
-// It maps the file, as a runner does, and finds the best of several ways to read it. It then
-// times that way anew, for about as long as a decode: the best of short trials is partly luck.
+// It maps the file, as a runner does, and gives the best of several ways to read it. They take
+// turns, so that a lucky moment favours none.
 
 #include <fcntl.h>
 #include <pthread.h>
@@ -14,11 +14,10 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { MOST_STREAMS = 8, MOST_THREADS = 64, MOST_LINES_AHEAD = 8, TRIAL_PASSES = 3, PASSES = 48 };
+enum { MOST_THREADS = 64, WAYS = 12, TURNS = 5, PASSES = 2 };
 typedef uint64_t Line __attribute__((vector_size(64)));
 
 static const Line *file;
-static int passes;
 static size_t lines_ahead;     // How far ahead it asks for lines, if at all.
 static size_t share, streams;  // A thread reads `share` lines a pass, in several places at once.
 
@@ -26,7 +25,7 @@ static void *read_share(void *thread) {
   const Line *first = file + (uintptr_t)thread * share;
   size_t run = share / streams;
   Line total = {0};
-  for (int pass = 0; pass < passes; pass++)
+  for (int pass = 0; pass < PASSES; pass++)
     for (const Line *line = first; line < first + run; line++)
       for (size_t stream = 0; stream < streams; stream++) {
         if (lines_ahead) __builtin_prefetch(line + stream * run + lines_ahead);
@@ -60,15 +59,15 @@ int main(int count, char **arguments) {
     return 1;
   }
   share = size / sizeof(Line) / threads;
-  double shortest = 1e9;
-  size_t best_streams = 1, best_lines_ahead = 0;
-  passes = TRIAL_PASSES;
-  for (streams = 1; streams <= MOST_STREAMS; streams *= 2)
-    for (lines_ahead = 0; lines_ahead <= MOST_LINES_AHEAD; lines_ahead += 4) {
-      double taken = time_threads(threads);
-      if (taken < shortest) shortest = taken, best_streams = streams, best_lines_ahead = lines_ahead;
+  double taken[WAYS] = {0}, shortest = 1e9;
+  for (int turn = 0; turn < TURNS; turn++)
+    for (int way = 0; way < WAYS; way++) {
+      streams = 1u << way / 3;
+      lines_ahead = 4 * (way % 3);
+      taken[way] += time_threads(threads);
     }
-  passes = PASSES, streams = best_streams, lines_ahead = best_lines_ahead;
-  printf("%.2f\n", 1e-9 * PASSES * size / time_threads(threads));
+  for (int way = 0; way < WAYS; way++)
+    if (taken[way] < shortest) shortest = taken[way];
+  printf("%.2f\n", 1e-9 * TURNS * PASSES * size / shortest);
   return 0;
 }

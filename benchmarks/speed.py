@@ -2,9 +2,9 @@
 
     python -m benchmarks.speed [--model MODEL|function-gemma-sized] [--chart docs/speed.svg]
 
-The first run builds both sides' models, and tries llama.cpp with and without flash attention and
-repacked weights. Later runs reuse the fastest setting of each row. Exits with 1 if the default
-model misses a target.
+The first run builds both sides' models, and tries llama.cpp with and without flash attention, and
+for the first token without repacked weights too. Later runs reuse the fastest setting of each row.
+Exits with 1 if the default model misses a target.
 """
 
 import argparse
@@ -88,12 +88,13 @@ def fastest_peer(model: Path, threads: int, task: Task) -> Peer:
     known, key = json.loads(path.read_text()) if path.exists() else {}, f"{task.name}, {threads}"
 
     def seconds(setting: tuple[bool, bool]) -> float:
-        peer, tries = Peer(model, threads, *setting), 2 if task.depth == SHORT_PROMPT else 1
-        return min(task.seconds(peer.time(task.depth, task.steps)) for _ in range(tries))
+        return task.seconds(Peer(model, threads, *setting).time(task.depth, task.steps))
 
     if key not in known:
         print(f"Finding llama.cpp's best setting: {key} threads", file=sys.stderr)
-        known[key] = min(product([False, True], repeat=2), key=seconds)
+        # Repacking costs only time to load.
+        settings = list(product([False, True], [True] if task.tokens else [False, True]))
+        known[key] = min(settings * 2, key=seconds)
         path.write_text(json.dumps(known))
     return Peer(model, threads, *known[key])
 

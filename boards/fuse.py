@@ -164,7 +164,7 @@ class _Matcher:
             return None
         x, weight, *bias = y.node.operands
         matrix = as_matrix(weight)
-        return matrix and Projection(x, (matrix,), bias=bias[0] if bias else None)
+        return Projection(x, (matrix,), bias=bias[0] if bias else None) if matrix else None
 
     def _stacked(self, tensors: Sequence[Tensor]) -> Projection | None:
         """One projection for linear layers that read the same input and feed nothing else."""

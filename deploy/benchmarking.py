@@ -54,13 +54,19 @@ def bench(
     deployment: Deployment,
     *,
     depths: Sequence[int] = (),
-    tokens: int = TOKENS,
+    tokens: int | None = None,
     repeats: int = REPEATS,
     threads: int | None = None,
     progress: Progress = silent,
 ) -> Benchmark:
     """Time any bundle. A language model gets a prompt of each depth, then `tokens` decode steps."""
     manifest = deployment.bundle.manifest
+    if manifest.kind != "language" and (depths or tokens is not None):
+        raise SkdeployError(
+            f"Depths and tokens are for language models, and this is a {manifest.kind} bundle. "
+            "Leave out --depth and --tokens."
+        )
+    tokens = TOKENS if tokens is None else tokens
     if min(tokens, repeats, *depths) < 1:
         raise SkdeployError("Depths, tokens and repeats must be at least 1.")
     figures: Figures

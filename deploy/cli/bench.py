@@ -41,7 +41,7 @@ def command(
     as_json: JsonOption = False,
 ) -> None:
     """Measure a bundle's speed and memory on a device."""
-    from ..benchmarking import REPEATS, TOKENS, bench
+    from ..benchmarking import REPEATS, bench
 
     settings = load_settings(
         bundle=bundle, device=device, remote_dir=remote_dir, runner=runner, threads=threads
@@ -50,7 +50,7 @@ def command(
         result = bench(
             deployment,
             depths=depth or (),
-            tokens=tokens or TOKENS,
+            tokens=tokens,
             repeats=repeats or REPEATS,
             threads=settings.threads,
             progress=progress,

@@ -236,7 +236,9 @@ class AttentionCase(Case):
 
     @property
     def widths(self):
-        return [heads * self.spec.head_dim for heads in (self.spec.heads, *[self.spec.kv_heads] * 2)]
+        return [
+            heads * self.spec.head_dim for heads in (self.spec.heads, *[self.spec.kv_heads] * 2)
+        ]
 
     @property
     def options(self):
@@ -247,7 +249,8 @@ class AttentionCase(Case):
     def graph(self, kernels, tokens):
         shapes = zip([tokens, Dim("keys"), Dim("keys")], self.widths, strict=True)
         return trace(
-            lambda *qkv: kernels.attention(Attention(*qkv, **self.options)), *map(TensorType, shapes)
+            lambda *qkv: kernels.attention(Attention(*qkv, **self.options)),
+            *map(TensorType, shapes),
         )
 
     def check(self, call, exact):
@@ -332,7 +335,10 @@ CASES = [
     ProjectCase("f16_tiny", "f16", (3,), 5, 9),
     ExtremeProjectCase("q8_extreme", "q8", (16,), 64, 4),
     ExtremeProjectCase("q4_extreme", "q4", (16,), 64, 4),
-    *(EmbedCase(f"embed_{format}", format, 37, 45) for format in ("q8", "q4", "bf16", "f16", "f32")),
+    *(
+        EmbedCase(f"embed_{format}", format, 37, 45)
+        for format in ("q8", "q4", "bf16", "f16", "f32")
+    ),
     NormCase("rms_norm", "f32", "rms", 44),
     NormCase("layer_norm", "f32", "layer", 7),
     GreedyCase("greedy", "f32", 371),

@@ -1,4 +1,4 @@
-"""Hand-written kernels for AVX2, aarch64 and 32-bit ARM. docs/kernels.md gives their layouts."""
+"""Hand-written kernels for x86-64, aarch64 and 32-bit ARM. docs/kernels.md gives their layouts."""
 
 from .kernel_set import cpu_kernels
 

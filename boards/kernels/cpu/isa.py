@@ -182,10 +182,8 @@ def _widen_halves_armv7(bits: Value) -> Value:
 class Streaming:
     """How to keep memory busy while reading what is used once."""
 
-    streams: int
-    """The places in a matrix that are read at once."""
     ahead: int
-    """How many bytes ahead of each place to ask for."""
+    """How many bytes ahead to ask for."""
     level: int
     """The cache level to ask them into."""
 
@@ -219,7 +217,7 @@ class InstructionSet:
 
 # An x86 core can wait on more lines in its second cache than in its first. Small ARM cores run in
 # order, and stall on anything that is not in the first.
-_X86_STREAMING, _ARM_STREAMING = Streaming(4, 1024, level=2), Streaming(1, 384, level=1)
+_X86_STREAMING, _ARM_STREAMING = Streaming(512, level=2), Streaming(384, level=1)
 
 
 def _x86(features: set[str]) -> InstructionSet | None:

@@ -36,7 +36,7 @@ def cpu_kernels(profile: Profile, plan: WeightPlan) -> KernelSet | None:
     isa = instruction_set(profile.arch, profile.cpu_features)
     cores = os.cpu_count() if profile.cpu == HOST else None
     threads = profile.threads or min(cores or _MOST_THREADS, _MOST_THREADS)
-    return isa and CpuKernels(isa, plan, threads)
+    return CpuKernels(isa, plan, threads) if isa else None
 
 
 def _row(x: Tensor, norm: Norm | None) -> tuple[Row, dict[str, Tensor | None]]:
@@ -121,13 +121,11 @@ class CpuKernels:
         shared = {
             "qkv": op.qkv,
             "cache": op.cache,
-            "cos": op.rotation and op.rotation.cos,
-            "sin": op.rotation and op.rotation.sin,
+            "cos": op.rotation.cos if op.rotation else None,
+            "sin": op.rotation.sin if op.rotation else None,
         }
-        q_norm, k_norm = (
-            {"q_norm": op.q_norm and op.q_norm.weight},
-            {"k_norm": op.k_norm and op.k_norm.weight},
-        )
+        q_norm = {"q_norm": op.q_norm.weight if op.q_norm else None}
+        k_norm = {"k_norm": op.k_norm.weight if op.k_norm else None}
         result = {"y": TensorType([tokens, spec.heads * spec.head_dim])}
         extents = {"tokens": tokens, "keys": op.past + tokens}
         if tokens == 1:
@@ -168,9 +166,8 @@ class CpuKernels:
             ahead=0 if op.causal else op.right_context if op.window else None,
             single_token_threads=self.threads if tokens == 1 else None,
         )
-        return attend.launch({"q": op.q, **operands}, {"y": op.q.type}, tokens=tokens, keys=length)[
-            0
-        ]
+        [y] = attend.launch({"q": op.q, **operands}, {"y": op.q.type}, tokens=tokens, keys=length)
+        return y
 
     def greedy(self, logits: Tensor) -> Tensor:
         result = {"token": TensorType([1], DType.I32)}

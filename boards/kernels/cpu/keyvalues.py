@@ -27,6 +27,9 @@ SEGMENT = 4 * POSITIONS
 
 _LARGEST_CODE = 2**15 - 1
 
+Lanes = Callable[[int], Value]
+"""Gives one register of f32 values from an offset."""
+
 
 @dataclass(frozen=True)
 class Tile:
@@ -50,17 +53,15 @@ class Tile:
         return min(registers * self.isa.lanes, POSITIONS)
 
     def add_products(
-        self,
-        sums: Sequence[Sequence[Var]],
-        scalar: Callable[[int], Value],
-        vector: Callable[[int], Value],
+        self, sums: Sequence[Sequence[Var]], scalars: Buffer, at: Value, stride: int, read: Lanes
     ) -> None:
-        """sums[row][part] += scalar(row) * vector(part), holding the fewer kind in registers."""
+        """Each row's scalar times each part's vector, holding the fewer kind in registers."""
         cells = [(row, part) for row in range(self.rows) for part in range(len(sums[0]))]
         if self.rows < len(sums[0]):
             cells.sort(key=lambda cell: cell[1])
         for row, part in cells:
-            sums[row][part].value = fma(vector(part), scalar(row), sums[row][part].value)
+            vector, scalar = read(part * self.isa.lanes), scalars.load(at + row * stride)
+            sums[row][part].value = fma(vector, scalar, sums[row][part].value)
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ class KeyValues(ABC):
 
     @abstractmethod
     def score(self, memory: Memory, tile: Tile, block: Value) -> None:
-        """Write the scores of POSITIONS positions. Those outside the tile's range may be garbage."""
+        """Write the scores of POSITIONS positions. Any outside the tile's range are garbage."""
 
     def scale_weights(self, memory: Memory, tile: Tile, position: Value, weights: Value) -> Value:
         """What to multiply the stored values by, given their softmax weights."""
@@ -78,9 +79,9 @@ class KeyValues(ABC):
 
     @abstractmethod
     def value_reader(
-        self, memory: Memory, tile: Tile, block: Value, position: Value, column: Index
-    ) -> Callable[[int, int], Value]:
-        """Gives `lanes` of one position's values from an offset past `column`, as f32."""
+        self, memory: Memory, tile: Tile, block: Value, position: Value, column: Index, count: int
+    ) -> Lanes:
+        """Reads `count` of one position's values from `column`."""
 
     def mix(self, memory: Memory, tile: Tile, mixed: Buffer) -> None:
         """Add the weighted values. It reads no position outside the tile's range."""
@@ -106,14 +107,9 @@ class KeyValues(ABC):
         column: Index,
         count: int,
     ) -> None:
-        lanes, first = tile.isa.lanes, block % SEGMENT
         for n in loop(maximum(tile.start - block, 0), minimum(tile.stop - block, POSITIONS)):
-            read, at = self.value_reader(memory, tile, block, n, column), first + n
-            tile.add_products(
-                sums,
-                lambda row, at=at: tile.weights.load(at + row * SEGMENT),
-                lambda part, read=read: read(part * lanes, min(lanes, count - part * lanes)),
-            )
+            read = self.value_reader(memory, tile, block, n, column, count)
+            tile.add_products(sums, tile.weights, block % SEGMENT + n, SEGMENT, read)
 
 
 @dataclass(frozen=True)
@@ -136,11 +132,11 @@ class Rows(KeyValues):
                 tile.weights.store(position % SEGMENT + row * SEGMENT, reduce(total))
 
     def value_reader(
-        self, memory: Memory, tile: Tile, block: Value, position: Value, column: Index
-    ) -> Callable[[int, int], Value]:
-        values = memory[self.values.operand].view(F32)
+        self, memory: Memory, tile: Tile, block: Value, position: Value, column: Index, count: int
+    ) -> Lanes:
+        values, lanes = memory[self.values.operand].view(F32), tile.isa.lanes
         at = self.values.offset(block + position, tile.head) + column
-        return lambda offset, count: load_padded(values, at + offset, count, tile.isa.lanes)
+        return lambda offset: load_padded(values, at + offset, min(lanes, count - offset), lanes)
 
 
 @dataclass(frozen=True)
@@ -196,12 +192,15 @@ class Cache(KeyValues):
     def _codes(self, memory: Memory) -> Buffer:
         return memory["cache"].view(self.format.element)
 
+    def _reader(self, memory: Memory, tile: Tile, at: Value) -> Lanes:
+        return lambda offset: self._codes(memory).load(at + offset, tile.isa.lanes).to(F32)
+
     def _prefetch(self, memory: Memory, tile: Tile, at: Value, count: int) -> None:
         for line in range(0, count, CACHE_LINE * 8 // self.format.element.bits):
             self._codes(memory).prefetch(at + line, tile.isa.streaming.level)
 
     def score(self, memory: Memory, tile: Tile, block: Value) -> None:
-        format, lanes, codes = self.format, tile.isa.lanes, self._codes(memory)
+        format, lanes = self.format, tile.isa.lanes
         if format.narrow:
             scales = format.values(tile.head, block + POSITIONS) + POSITIONS * format.size
             self._prefetch(memory, tile, scales, 4 * POSITIONS)
@@ -213,11 +212,8 @@ class Cache(KeyValues):
                 at, query = keys + n * POSITIONS, tile.first + n
                 if tile.width == POSITIONS:
                     self._prefetch(memory, tile, at + POSITIONS * format.size, POSITIONS)
-                tile.add_products(
-                    sums,
-                    lambda row, query=query: tile.queries.load(query + row * format.size),
-                    lambda part, at=at: codes.load(at + part * lanes, lanes).to(F32),
-                )
+                read = self._reader(memory, tile, at)
+                tile.add_products(sums, tile.queries, query, format.size, read)
             for row, totals in enumerate(sums):
                 scores = join([total.value for total in totals])
                 if format.narrow:
@@ -233,13 +229,14 @@ class Cache(KeyValues):
         return select(weights.eq(0), weights, weights * scales)
 
     def value_reader(
-        self, memory: Memory, tile: Tile, block: Value, position: Value, column: Index
-    ) -> Callable[[int, int], Value]:
+        self, memory: Memory, tile: Tile, block: Value, position: Value, column: Index, count: int
+    ) -> Lanes:
         format, within = self.format, position * self.format.size + column
         if tile.width == POSITIONS:
-            self._prefetch(memory, tile, format.keys(tile.head, block + SEGMENT) + within, POSITIONS)
-        at = format.values(tile.head, block) + within
-        return lambda offset, _: self._codes(memory).load(at + offset, tile.isa.lanes).to(F32)
+            self._prefetch(
+                memory, tile, format.keys(tile.head, block + SEGMENT) + within, POSITIONS
+            )
+        return self._reader(memory, tile, format.values(tile.head, block) + within)
 
     def write(self, memory: Memory, token: Value, head: Value, position: Value) -> None:
         format, codes, slot = self.format, self._codes(memory), position % POSITIONS

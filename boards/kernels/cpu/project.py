@@ -16,7 +16,8 @@ from .isa import InstructionSet
 from .rows import Row
 from .vectors import CACHE_LINE, exp, join, load_padded, resize, split
 
-_LARGEST_PIECE_BYTES = 1 << 20
+# Smaller pieces even out the threads' finish, but each prepares the token again.
+_LARGEST_PIECE_BYTES = 256 << 10
 _TOKENS_PER_WORKGROUP = 64
 
 
@@ -81,43 +82,34 @@ class MatrixVector(Product):
 
     threads: int
 
-    def _run_length(self, streams: int) -> int:
-        """The tiles in each of a workgroup's streams."""
-        rounds = -(-self.tiles * self.tile_bytes // (self.threads * _LARGEST_PIECE_BYTES))
-        return -(-self.tiles // (self.threads * rounds * streams))
-
     @property
-    def _streams(self) -> int:
-        """As many as share the tiles out most evenly."""
-        most = self.isa.streaming.streams
-        choices = range(most, (most - 1) // 2, -1)
-        return min(choices, key=lambda streams: streams * self._run_length(streams))
+    def _run_length(self) -> int:
+        """The tiles of a workgroup. It reads them as one stream, which prefetchers follow best."""
+        rounds = -(-self.tiles * self.tile_bytes // (self.threads * _LARGEST_PIECE_BYTES))
+        return -(-self.tiles // (self.threads * rounds))
 
     def workgroups(self, extents: Extents) -> Sequence[Index]:
-        return [ceil_div(self.tiles, self._streams * self._run_length(self._streams))]
+        return [ceil_div(self.tiles, self._run_length)]
 
     def run(self, memory: Memory, extents: Extents) -> None:
         format, streaming, weights = self.format, self.isa.streaming, memory["weights"].view(I8)
-        streams, length = self._streams, self._run_length(self._streams)
-        first, words = workgroup_id(0) * (streams * length), local_array(I32, self.token_words)
+        first, words = workgroup_id(0) * self._run_length, local_array(I32, self.token_words)
+        # Another core wrote `x`, and nothing has read the rest since the last token.
+        for name in ("x", "norm_weight", "norm_bias"):
+            if name in memory:
+                for line in loop(0, 4 * self.row.width, CACHE_LINE):
+                    memory[name].view(I8).prefetch(line)
         for line in loop(0, streaming.ahead, CACHE_LINE):
-            for stream in range(streams):
-                start = (first + stream * length) * self.tile_bytes
-                weights.prefetch(start + line, streaming.level)
+            weights.prefetch(first * self.tile_bytes + line, streaming.level)
         self.row.prepare(format, memory, 0, words)
-        totals = local_array(F32, streams * TILE)
-        for step in loop(first, first + length):
-            totals.store(0, const(0, F32[streams * TILE]))
+        for tile in loop(first, minimum(first + self._run_length, self.tiles)):
+            total = Var(const(0, F32[TILE]))
             for block in loop(0, self.row.blocks):
-                # Unrolled, this loop is a third slower on x86.
-                for stream in loop(0, streams):
-                    tile = minimum(step + stream * length, self.tiles - 1)
-                    start = tile * self.tile_bytes + block * format.record_bytes
-                    record = Record(weights, start, streaming)
-                    [term] = format.multiply([record], words, [block * format.input_words])
-                    totals.store(stream * TILE, term.added_to(totals.load(stream * TILE, TILE)))
-            for stream in loop(0, streams):
-                self.finish(memory, totals.load(stream * TILE, TILE), 0, step + stream * length)
+                start = tile * self.tile_bytes + block * format.record_bytes
+                record = Record(weights, start, streaming)
+                [term] = format.multiply([record], words, [block * format.input_words])
+                total.value = term.added_to(total.value)
+            self.finish(memory, total.value, 0, tile)
 
 
 @dataclass(frozen=True)
