@@ -16,7 +16,7 @@ from .compile import Compiled, compile_module, new_module, with_decoder_facts
 from .decoder import Decoder
 from .footprint import check_bindings, scratch_bytes
 from .host import DeviceTensor, allocate
-from .kernels.builder import Var, ceil_div, loop
+from .kernels.builder import Var, ceil_div, loop, when
 from .kernels.values import INDEX, Value, as_value, maximum, minimum
 from .loop import REQUEST, Generation
 from .lower import Module
@@ -66,7 +66,7 @@ def compile_speech_model(
         cross, new_state = encoder.run(samples, state, header["kept"])
         generation = Generation(decoder, head, stop_ids, decoding, cross)
         generation.run()
-        return [generation.logits, *new_state]
+        return [generation.logits, *_only_if(header["save_state"] > 0, new_state)]
 
     widths = enumerate(state_widths(model))
     state = [TensorType([Dim(f"state {index}"), width]) for index, width in widths]
@@ -170,6 +170,15 @@ class _StreamingEncoder:
         chunk = samples.rows(begin, minimum(samples.extents[0] - begin, most))
         before = [part.rows(0, minimum(start, reach.back)) for part in recent]
         return self._module.call(self.graph, [chunk, *before], {_SKIP: skip, _START: start})
+
+
+def _only_if(wanted: Value, tensors: Tensors) -> Tensors:
+    """Else a row of each: IREE's runner copies every result, even one that it then discards."""
+    rows = [Var(allocate([as_value(1), *tensor.extents[1:]]).value) for tensor in tensors]
+    with when(wanted):
+        for variable, tensor in zip(rows, tensors, strict=True):
+            variable.value = tensor.value
+    return [DeviceTensor.measure(x.value, y.type) for x, y in zip(rows, tensors, strict=True)]
 
 
 def _to_samples(integers: Tensor) -> Tensor:

@@ -5,6 +5,7 @@
 The request holds `HEADER`, a request for `generate`, the samples, then any padding. Tokens are
 traced as `generate` traces them. Only a streaming model has a state: each decoder layer's cross
 keys and values, then each encoder layer's latest keys and values. All are [frames, width].
+It is returned only with the request's `save_state`.
 """
 
 from dataclasses import dataclass
@@ -22,7 +23,7 @@ FULL_SCALE = 1 << 23
 NO_STATE = "1x{width}xf32=0"
 """The runner's `--input` for each part of the state when nothing is kept."""
 
-HEADER = ("decoding_words", "samples", "kept")
+HEADER = ("decoding_words", "samples", "kept", "save_state")
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,8 @@ def encode_request(
     decoding: Request, samples: NDArray[np.float32], resume: Resume
 ) -> NDArray[np.int32]:
     """`samples` start at frame `resume.kept - resume.skip`."""
-    fields = vars(resume) | {"decoding_words": decoding.words, "samples": len(samples)}
+    fields = vars(decoding) | vars(resume)
+    fields |= {"decoding_words": decoding.words, "samples": len(samples)}
     limit = 2**30
     integers = np.rint(np.clip(samples * np.float32(FULL_SCALE), -limit, limit)).astype("<i4")
     header = np.array([fields[name] for name in HEADER], "<i4")

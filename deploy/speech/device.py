@@ -4,7 +4,7 @@ import io
 import secrets
 from collections.abc import Generator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from shlex import quote
 
 import numpy as np
@@ -74,16 +74,15 @@ class Listener(Closing):
 
     def decode(self, samples: Samples, request: Request) -> Generator[int, None, None]:
         """Yield the ids for a finished piece. It continues any that `decode_so_far` was given."""
-        return self._run(samples, request, keep=False)
+        return self._run(samples, request)
 
     def decode_so_far(self, samples: Samples, request: Request) -> list[int]:
         """The ids for the start of a piece. Each call gives the whole piece, but longer."""
         assert self.usage.reach, "only a streaming model can"
         # Holding a sample back leaves the last call something to encode.
         frames = (len(samples) - 1) // self.usage.reach.frame_samples
-        ids = list(
-            self._run(samples[: frames * self.usage.reach.frame_samples], request, keep=True)
-        )
+        whole_frames = samples[: frames * self.usage.reach.frame_samples]
+        ids = list(self._run(whole_frames, replace(request, save_state=True)))
         self._frames = frames
         return ids
 
@@ -108,7 +107,7 @@ class Listener(Closing):
     def _resume(self) -> Resume:
         return Resume.after(self._frames, self.usage.reach) if self.usage.reach else Resume()
 
-    def _run(self, samples: Samples, request: Request, *, keep: bool) -> Generator[int, None, None]:
+    def _run(self, samples: Samples, request: Request) -> Generator[int, None, None]:
         check_request(self._deployment.bundle, request)
         if not 0 < len(samples) <= self.usage.max_samples:
             raise SkdeployError(
@@ -120,7 +119,7 @@ class Listener(Closing):
         self._frames = 0
         words = encode_request(request, samples[(resume.kept - resume.skip) * frame :], resume)
         launch, invocation = self._runner(
-            _Launch(len(words), resume.kept > 0, keep, request.logit_rows > 0)
+            _Launch(len(words), resume.kept > 0, request.save_state, request.logit_rows > 0)
         )
         with invocation:
             invocation.send(words.tobytes().ljust(4 * launch.words, b"\0"))
