@@ -16,8 +16,8 @@ from .compile import Compiled, compile_module, new_module, with_decoder_facts
 from .decoder import Decoder
 from .footprint import check_bindings, scratch_bytes
 from .host import DeviceTensor, allocate
-from .kernels.builder import Var, ceil_div, loop, when
-from .kernels.values import INDEX, Value, as_value, maximum, minimum
+from .kernels.builder import Var, ceil_div, loop
+from .kernels.values import INDEX, Value, as_value, maximum, minimum, select
 from .loop import REQUEST, Generation
 from .lower import Module
 from .profile import Profile
@@ -174,11 +174,7 @@ class _StreamingEncoder:
 
 def _only_if(wanted: Value, tensors: Tensors) -> Tensors:
     """Else a row of each: IREE's runner copies every result, even one that it then discards."""
-    rows = [Var(allocate([as_value(1), *tensor.extents[1:]]).value) for tensor in tensors]
-    with when(wanted):
-        for variable, tensor in zip(rows, tensors, strict=True):
-            variable.value = tensor.value
-    return [DeviceTensor.measure(x.value, y.type) for x, y in zip(rows, tensors, strict=True)]
+    return [tensor.rows(0, select(wanted, tensor.extents[0], 1)) for tensor in tensors]
 
 
 def _to_samples(integers: Tensor) -> Tensor:

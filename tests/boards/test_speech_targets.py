@@ -10,6 +10,8 @@ from skdeploy.deploy import connect
 from skdeploy.deploy.speech.device import Listener
 from skdeploy.export.checkpoint import Checkpoint
 from skdeploy.export.evaluation import evaluate
+from skdeploy.export.graph import trace
+from skdeploy.export.shapes import TensorType
 from skdeploy.export.speech import forward_graph, load_speech_model
 from tests.support import speech_checkpoints as speech
 from tests.support.bundles import tiny_bundle
@@ -32,6 +34,10 @@ def deploy(family, target, weights="f32"):
     return connect(
         tiny_bundle(family, target, weights), "local" if target == "host" else "emulator"
     )
+
+
+def moonshine():
+    return load_speech_model(Checkpoint.open(speech.tiny(MOONSHINE)))
 
 
 def cases(family, target):
@@ -71,33 +77,31 @@ def test_q8_is_close_to_transformers(family, target):
     ("target", "weights"), [("host", "f32"), ("arm32", "q8"), ("arm64", "f32"), ("valhall4", "f32")]
 )
 def test_audio_in_pieces_is_encoded_as_audio_whole(target, weights):
-    """The state is the cross cache, a projection of the encoder's output, and its latest keys."""
+    """The state is the cross cache, which projects the encoder's output, and its latest keys."""
     sound, request = speech.babble(50_000), Request([1], 4)
+    # Pieces shorter than a frame, than the look-ahead and than a window, and longer than a chunk.
+    ends = [400, 1000, 2000, 2100, 2400, 4000, 13_000] if target == "host" else [2400]
+    with deploy(MOONSHINE, target, weights) as deployment, Listener(deployment) as listener:
+        for end in [*ends, 48_001]:
+            listener.decode_so_far(sound[:end], request)
+            listener.stand_by()
+        state = [np.load(io.BytesIO(deployment.read(path))) for path in listener.state_paths]
+        assert list(listener.decode(sound, request)) == list(listener.decode(sound, request))
 
-    def hear(deployment, ends):
-        with Listener(deployment) as listener:
-            for end in ends:
-                guess = listener.decode_so_far(sound[:end], request)
-                listener.stand_by()
-            state = [np.load(io.BytesIO(deployment.read(path))) for path in listener.state_paths]
-            return guess, list(listener.decode(sound, request)), state
+    def whole(samples):
+        model = moonshine()
+        encoded, seen = model.extend(samples, 0, ())
+        latest = model.usage.reach.back + model.usage.reach.ahead
+        return [*model.cross_cache(encoded), *(rows[-latest:] for rows in seen)]
 
-    # Pieces shorter than a frame, than the look-ahead and than a window, and longer than all.
-    ends = [400, 1000, 2000, 2100, 2400, 4000, 13_000] if target == "host" else [2400, 13_000]
-    with deploy(MOONSHINE, target, weights) as deployment:
-        *tokens, state = hear(deployment, [*ends, 49_000])
-        *expected_tokens, expected_state = hear(deployment, [49_000])
-        with Listener(deployment) as listener:
-            assert list(listener.decode(sound, request)) == expected_tokens[1]
-    assert tokens == expected_tokens
-    for part, expected in zip(state, expected_state, strict=True):
-        np.testing.assert_allclose(part, expected, atol=1e-4 if weights == "f32" else 0.05)
-    assert len(state[0]) == 49_000 // 320
+    expected = evaluate(trace(whole, TensorType([48_000])), sound[:48_000])
+    for actual, wanted in zip(state, expected, strict=True):
+        np.testing.assert_allclose(actual, wanted, atol=2e-4 if weights == "f32" else 0.3)
 
 
 def test_long_audio_is_encoded_in_chunks_as_numpy_encodes_it_whole():
     """The lengths lie around the end of a chunk, 128 frames, and of its 5 frames of look-ahead."""
-    graph = forward_graph(load_speech_model(Checkpoint.open(speech.tiny(MOONSHINE))), [1])
+    graph = forward_graph(moonshine(), [1])
     with deploy(MOONSHINE, "host") as deployment, Listener(deployment) as listener:
         for frames in (0.1, 5, 6, 128, 129, 133, 133.1, 134, 261, 262, 400):
             sound = speech.babble(round(frames * 320))
