@@ -50,7 +50,10 @@ def self_test(deployment: Deployment) -> None:
         prompt, forced = answers["prompt"].tolist(), answers["forced"].tolist()
         steps = len(forced) + 1
         request = Request(prompt, steps, forced=forced, ignore_stops=True, logit_rows=steps)
-        tokens, logits = listener.score(answers["samples"], request)
+        samples = answers["samples"]
+        if listener.usage.reach:  # So that the answer depends on the saved state too.
+            listener.decode_so_far(samples[: len(samples) * 3 // 4], Request(prompt, 1))
+        tokens, logits = listener.score(samples, request)
         check_answer(deployment, answers["logits"], centred(logits), float(answers["tolerance"]))
         _check_choices(deployment, tokens, np.where(answers["allowed"], logits, -np.inf))
 
