@@ -101,17 +101,20 @@ def instruction_table(work: Path) -> int:
         "| Profile | Weights | Decode loop | Prefill loop | Stack accesses in either "
         "| Whole decode product | The same without kernels |\n|---|---|--:|--:|--:|--:|--:|"
     )
-    total = 0
+    total, untuned = 0, {}
     for board, weights in product(BOARDS, FORMATS):
         profile, folder = load_profile(board), work / f"{board}-{weights}"
         tuned = executed(profile, compile_linear(profile, weights, folder, kernels=True))
         assembly = next(folder.glob("*.s")).read_text()
         decode, prefill = (product_loop(assembly, f"matrix{x}") for x in ("vector", "product"))
-        plain = executed(profile, compile_linear(profile, weights, folder, kernels=False))
+        if (key := (profile.arch, weights)) not in untuned:  # It has no use for dot products.
+            untuned[key] = executed(
+                profile, compile_linear(profile, weights, folder, kernels=False)
+            )
         total += decode[1] + prefill[1]
         print(
             f"| {board} | {weights} | {decode[0]:.1f} | {prefill[0]:.1f} "
-            f"| {decode[1] + prefill[1]} | {tuned:.1f} | {plain:.1f} |",
+            f"| {decode[1] + prefill[1]} | {tuned:.1f} | {untuned[key]:.1f} |",
             flush=True,
         )
     return total

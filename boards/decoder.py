@@ -109,7 +109,11 @@ class Run:
         for start in loop(0, count, size):
             length = 1 if self._decoder.chunk == 1 else minimum(count - start, size)
             chunk = tokens.rows(start, length)
-            last.value = self._step(self._decoder.prefill, chunk).value
+            made = self._step(self._decoder.prefill, chunk)
+            if self._decoder.module.max_binding_bytes is None:
+                # IREE's threaded CPU driver would queue the commands of every chunk at once.
+                made.wait()
+            last.value = made.value
         return hidden.holding(last.value)
 
     def decode(self, token: Value) -> DeviceTensor:

@@ -46,6 +46,12 @@ class DeviceTensor:
         text = f"tensor.extract {self.value}[{as_value(index)}] : {self.type}"
         return op(text, Type(self.type.dtype.value))
 
+    def wait(self) -> None:
+        """Holds the host back until the device has made this tensor."""
+        corner = f"{self.value}[{self._corner(0)}] : {self.type}"
+        first = op(f"tensor.extract {corner}", Type(self.type.dtype.value))
+        op(f"util.optimization_barrier {first} : {first.type}", first.type)
+
     def rows(self, start: Index, count: Index) -> "DeviceTensor":
         part = _unmade([count, *self.extents[1:]], self.type.dtype)
         lengths = joined([as_value(extent) for extent in part.extents])
