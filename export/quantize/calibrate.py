@@ -106,7 +106,8 @@ class _Inputs:
         return np.asarray(matrix + change.T, np.float32)
 
     def _shrunk(self, shrinkage: float) -> Floats:
-        return self.moments + np.diag(shrinkage * self.moments.diagonal() + self.floor)
+        shrunk: Floats = self.moments + np.diag(shrinkage * self.moments.diagonal() + self.floor)
+        return shrunk
 
 
 class _Calibration:
