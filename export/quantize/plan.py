@@ -76,4 +76,4 @@ def check_range(parameter: Parameter, values: Floats, format: WeightFormat) -> N
 def _largest_weight(format: WeightFormat) -> float:
     if format == "q8" or format == "q4":
         return _LARGEST_SCALE * CODE_RANGE[format][1]
-    return float(ml_dtypes.finfo(_FLOAT_TYPES[format]).max)
+    return float(ml_dtypes.finfo(_FLOAT_TYPES[format]).max)  # type: ignore[no-untyped-call]
