@@ -18,8 +18,10 @@ from .selftest import relative_error
 
 FLOAT_TOLERANCE = 0.01
 """Leaves room for a GPU's coarse sin and exp. A wrong kernel's error is near 1."""
+_QUANTISED = ("q8", "q4")
 _QUANTISED_TOLERANCE = (0.05, 0.5)
-_NOISE_MARGIN = 4
+_NOISE_MARGIN = 2.5
+"""Good devices were seen at up to 1.2 times the noise; a lost layer of SmolLM2 is at 4."""
 
 
 @dataclass(frozen=True)
@@ -40,9 +42,9 @@ def known_answer(
     """
     rounded = _with_rounded_weights(graph, plan)
     outputs = list(map(adjust, evaluate(rounded, *inputs)))
-    if plan.format not in ("q8", "q4"):
+    if plan.format not in _QUANTISED:
         return Answer(outputs, FLOAT_TOLERANCE)
-    noisy = map(adjust, evaluate(rounded, *inputs, observer=_linear_on_int8))
+    noisy = map(adjust, evaluate(rounded, *inputs, observer=partial(_linear_on_int8, plan)))
     pairs = [(a, b) for a, b in zip(outputs, noisy, strict=True) if a.dtype.kind == "f"]
     noise = max((relative_error(*pair) for pair in pairs), default=0.0)
     return Answer(outputs, float(np.clip(_NOISE_MARGIN * noise, *_QUANTISED_TOLERANCE)))
@@ -64,7 +66,7 @@ def _with_rounded_weights(graph: Graph, plan: WeightPlan) -> Graph:
 
     def load(name: str) -> Array:
         weight = matrices[name]
-        if plan.format_of(weight) in ("q8", "q4"):
+        if plan.format_of(weight) in _QUANTISED:
             return blocks(name).dequantize(weight.shape[1])
         return plan.floats(weight).astype(np.float32, copy=False)
 
@@ -77,8 +79,10 @@ def _with_rounded_weights(graph: Graph, plan: WeightPlan) -> Graph:
     return rewrite(graph, rule)
 
 
-def _linear_on_int8(node: Node, operands: Sequence[Array]) -> Array | None:
-    if not is_composite(node.results[0], LINEAR):
+def _linear_on_int8(plan: WeightPlan, node: Node, operands: Sequence[Array]) -> Array | None:
+    matrix = node.operands[1].parameter if is_composite(node.results[0], LINEAR) else None
+    # A plan keeps a matrix in floats where rounding would hurt most, so that would dominate.
+    if matrix is None or plan.format_of(matrix) not in _QUANTISED:
         return None
     x, weight, *bias = operands
     width = x.shape[-1]

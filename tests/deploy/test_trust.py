@@ -11,6 +11,7 @@ from skdeploy.deploy.building import build_functions
 from skdeploy.deploy.bundle import MODULE, FileEntry
 from skdeploy.deploy.connection import connect
 from skdeploy.deploy.decoding import score
+from skdeploy.deploy.reference import known_answer
 from skdeploy.deploy.selftest import ANSWERS, SelfTestError, centred, relative_error, self_test
 from skdeploy.deploy.verification import Comparison, compare_logits, judge, verify
 from skdeploy.export import TensorType, ops, trace, weight
@@ -18,6 +19,7 @@ from skdeploy.export.checkpoint import Checkpoint
 from skdeploy.export.errors import SkdeployError
 from skdeploy.export.language import reference_logits
 from skdeploy.export.models import load_model
+from skdeploy.export.quantize import WeightPlan
 from tests.support import checkpoints
 from tests.support.bundles import copy_of, tiny_bundle
 from tests.support.command import skdeploy
@@ -46,7 +48,17 @@ def test_a_good_device_passes_with_room_to_spare(weights):
         self_test(deployment)
         assert verify(deployment, steps=12, model=checkpoints.tiny()).passed
         logits = score(deployment, answers["prompt"].tolist(), answers["forced"].tolist())
-        assert relative_error(answers["logits"], centred(logits)) < answers["tolerance"] / 2
+        assert relative_error(answers["logits"], centred(logits)) < answers["tolerance"] / 1.8
+
+
+def test_a_matrix_kept_in_floats_does_not_widen_the_tolerance():
+    """Rounding these activations would lose all but the first, which the matrix ignores."""
+    x = np.full((1, 32), 1e-3, np.float32)
+    x[0, 0] = 1
+    matrix = weight("matrix", np.tile(x < 1, (4, 1)).astype(np.float32))
+    graph = trace(lambda x: ops.linear(x, matrix), TensorType([1, 32]))
+    assert known_answer(graph, WeightPlan("q8"), x).tolerance == 0.5
+    assert known_answer(graph, WeightPlan("q8", formats={"matrix": "f32"}), x).tolerance == 0.05
 
 
 def test_the_known_answer_is_the_references():
