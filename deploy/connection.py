@@ -4,12 +4,12 @@ import hashlib
 import tempfile
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from shlex import quote
+from shlex import join, quote
 
 from platformdirs import user_cache_path
 
 from ..boards.checks import check_cpu, check_gpu, check_memory, refuse
-from ..boards.drivers import VulkanDevice, parse_vulkan_devices
+from ..boards.drivers import DUMP_DEVICES, VulkanDevice, parse_vulkan_devices
 from ..boards.facts import Facts, gather_facts
 from ..export.errors import SkdeployError
 from ..export.progress import Progress, silent
@@ -81,21 +81,38 @@ def check_deployment(
         problems += check_gpu(facts, devices, gpu)
     refuse(problems, transport.name, advice=_ELSEWHERE if transport.name == "local" else "")
     deployment.warnings = problems
-    setup = (manifest.id, deployment.runner, transport.launcher, facts.cpu, facts.kernel, devices)
-    key = hashlib.sha256(repr(setup).encode()).hexdigest()
+    setup = (manifest.id, transport.launcher, facts.cpu, facts.kernel, devices)
+    _test_known_answer(deployment, setup, again, progress)
+
+
+def _test_known_answer(
+    deployment: Deployment, setup: object, again: bool, progress: Progress
+) -> None:
+    transport = deployment.transport
     folder, record = quote(deployment.cache_dir), quote(f"{deployment.cache_dir}/checked")
-    passed = transport.run(f"cat {record} 2>/dev/null; true").split()
-    if again or key not in passed:
-        progress(f"Testing a known answer on {transport.name}", 0, 0)
-        self_test(deployment)
-    if key not in passed:
-        keys = " ".join(filter(str.isalnum, [*passed[-_REMEMBERED_CHECKS:], key]))
+    # A runner of the user's may be replaced under the same name; its size and date then change.
+    runner, _, listed = transport.run(
+        f'echo "$(ls -lnL {quote(deployment.runner)})"; cat {record} 2>/dev/null; true'
+    ).partition("\n")
+    key = hashlib.sha256(repr((setup, runner)).encode()).hexdigest()
+    passed = list(filter(str.isalnum, listed.split()))
+    if key in passed and not again:
+        return
+    others = [other for other in passed[-_REMEMBERED_CHECKS:] if other != key]
+
+    def store(keys: list[str]) -> None:
         with suppress(CommandError):
-            transport.run(f"mkdir -p {folder} && echo {keys} >{record}")
+            transport.run(f"mkdir -p {folder} && echo {join(keys)} >{record}")
+
+    if key in passed:
+        store(others)  # If it fails now, the next run must not go by the earlier pass.
+    progress(f"Testing a known answer on {transport.name}", 0, 0)
+    self_test(deployment)
+    store([*others, key])
 
 
 def vulkan_devices(transport: Transport, runner: str) -> tuple[VulkanDevice, ...]:
-    dump = transport.program_line([runner, "--dump_devices=vulkan"])
+    dump = transport.program_line([runner, DUMP_DEVICES])
     output, _, status = transport.run(f"{dump} 2>&1; printf '\\n%s' $?").rpartition("\n")
     # Status 1 is a runner that found no driver, which `check_gpu` explains.
     if int(status) in (2, 126, 127):

@@ -1,6 +1,6 @@
 """Copy a bundle to boards, check it there, and make it live."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -66,23 +66,26 @@ def push_all(
     bundle: Bundle | str | Path,
     devices: Sequence[str],
     *,
-    remote_dir: str | None = None,
+    remote_dir: str | Mapping[str, str | None] | None = None,
     runner: str | None = None,
     accept_host_key: bool = False,
     password: str | None = None,
     progress: Progress = silent,
 ) -> list[PushResult]:
-    """Push to all the devices at once. One's failure does not stop the others."""
+    """Push to all the devices at once. One's failure does not stop the others.
+
+    `remote_dir` is one folder for all, or a folder by device.
+    """
     bundle = bundle if isinstance(bundle, Bundle) else Bundle.open(bundle)
     names = list(dict.fromkeys(devices))
+    folders = remote_dir if isinstance(remote_dir, Mapping) else dict.fromkeys(names, remote_dir)
     stores: dict[str, Store] = {}
     results: dict[str, PushResult] = {}
 
     def push_to(device: str) -> PushResult:
         try:
             if device in NO_PUSH:
-                with connect(bundle, device, runner=runner, progress=progress) as deployment:
-                    return PushResult(device, bundle.id, warnings=tuple(deployment.warnings))
+                return _check_in_place(bundle, device, runner, progress)
             return _push(stores[device], bundle, runner, progress)
         except SkdeployError as error:
             return PushResult(device, bundle.id, error=error)
@@ -93,12 +96,20 @@ def push_all(
         for device in (name for name in names if name not in NO_PUSH):
             try:
                 opened = open_transport(device, accept_host_key=accept_host_key, password=password)
-                stores[device] = Store(links.enter_context(opened), remote_dir)
+                stores[device] = Store(links.enter_context(opened), folders.get(device))
             except SkdeployError as error:
                 results[device] = PushResult(device, bundle.id, error=error)
         reached = [name for name in names if name not in results]
         results.update(zip(reached, pool.map(push_to, reached), strict=True))
     return [results[name] for name in names]
+
+
+def _check_in_place(
+    bundle: Bundle, device: str, runner: str | None, progress: Progress
+) -> PushResult:
+    with connect(bundle, device, runner=runner, check=False, progress=progress) as deployment:
+        check_deployment(deployment, again=True, progress=progress)
+        return PushResult(device, bundle.id, warnings=tuple(deployment.warnings))
 
 
 def _push(store: Store, bundle: Bundle, choice: str | None, progress: Progress) -> PushResult:

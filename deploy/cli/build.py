@@ -14,9 +14,8 @@ from ..settings import (
     Settings,
     build_output,
     load_settings,
-    remember,
 )
-from .common import JsonOption, note, print_json, show_progress
+from .common import JsonOption, note, print_json, show_progress, try_to_remember
 
 
 def command(
@@ -89,7 +88,7 @@ def _build(settings: Settings) -> Bundle:
             output=settings.bundle,
             progress=progress,
         )
-    remember(
+    try_to_remember(
         model=settings.model, board=settings.board, weights=settings.weights, bundle=settings.bundle
     )
     manifest = bundle.manifest

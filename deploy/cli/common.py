@@ -11,7 +11,7 @@ import typer
 
 from ...export.progress import Progress
 from ..bundle import Bundle
-from ..settings import Settings
+from ..settings import STATE_FILE, Settings, remember
 
 if TYPE_CHECKING:
     from ..deployment import Deployment
@@ -64,6 +64,17 @@ def print_table(rows: Iterable[Sequence[object]]) -> None:
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         print("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def try_to_remember(**values: str | Path | None) -> None:
+    """The build or push has succeeded, even if the working folder is read-only."""
+    try:
+        remember(**values)
+    except OSError as error:
+        note(
+            f"warning: Could not write {STATE_FILE}: {error.strerror}. "
+            "Give later commands their --bundle and --device."
+        )
 
 
 def connect_to(settings: Settings, progress: Progress, *, check: bool = True) -> "Deployment":

@@ -15,6 +15,7 @@ from .common import (
     note,
     print_json,
     show_progress,
+    try_to_remember,
 )
 
 
@@ -39,7 +40,7 @@ def command(
     from ...boards.profile import HOST
     from ..bundle import Bundle
     from ..pushing import push_all
-    from ..settings import load_settings, remember
+    from ..settings import load_settings
 
     first = devices[0] if devices else None
     settings = load_settings(bundle=bundle, device=first, remote_dir=remote_dir, runner=runner)
@@ -50,17 +51,22 @@ def command(
             "Which board? Name it with --device user@host, or as `device` in skdeploy.toml. "
             "To try the bundle without one, use --device emulator."
         )
+    folders = {settings.device_for(profile): settings.remote_dir} | {
+        device: load_settings(device=device, remote_dir=remote_dir).remote_dir
+        for device in devices or ()
+    }
     with show_progress() as progress:
         results = push_all(
             opened,
-            devices or [settings.device_for(profile)],
-            remote_dir=settings.remote_dir,
+            list(folders),
+            remote_dir=folders,
             runner=settings.runner,
             accept_host_key=accept_host_key,
             progress=progress,
         )
     if live := [result for result in results if not result.error]:
-        remember(bundle=opened.folder, device=live[0].device, remote_dir=settings.remote_dir)
+        device = live[0].device
+        try_to_remember(bundle=settings.bundle, device=device, remote_dir=folders[device])
     if as_json:
         print_json({"results": [asdict(result) for result in results]})
     for result in live:

@@ -1,4 +1,5 @@
 import os
+import shlex
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -6,11 +7,14 @@ from pathlib import Path
 import pytest
 
 from skdeploy.boards.facts import gather_facts
+from skdeploy.boards.features import host_arch
 from skdeploy.boards.profile import load_profile
 from skdeploy.boards.protocol import Request
+from skdeploy.boards.runner import iree_runner
 from skdeploy.deploy.connection import connect
 from skdeploy.deploy.failures import RunnerError
 from skdeploy.deploy.invocation import Invocation
+from skdeploy.deploy.pushing import push
 from skdeploy.deploy.runners import device_flags
 from skdeploy.deploy.transport import open_transport
 from skdeploy.export.errors import SkdeployError
@@ -86,6 +90,24 @@ def test_the_known_answer_is_tested_once_for_a_bundle(old, tmp_path):
     for _ in range(2):
         assert_runs(bundle, "local", progress=lambda step, done, total: steps.append(step))
     assert steps == ["Testing a known answer on local"]
+
+
+def test_a_pass_is_forgotten_when_a_push_fails_or_the_runner_is_replaced(old, tmp_path):
+    runner, broken = tmp_path / "runner", tmp_path / "broken"
+    upstream = shlex.quote(str(iree_runner(host_arch())))
+    runner.write_text(f'#!/bin/sh\n[ ! -e {shlex.quote(str(broken))} ] && exec {upstream} "$@"\n')
+    runner.chmod(0o755)
+    connect(old, runner=str(runner)).close()
+    broken.touch()
+    connect(old, runner=str(runner)).close()
+    for command in (push, connect):
+        with pytest.raises(RunnerError):
+            command(old, "local", runner=str(runner))
+    broken.unlink()
+    connect(old, runner=str(runner)).close()
+    runner.write_text("#!/bin/sh\nexit 1\n")
+    with pytest.raises(RunnerError):
+        connect(old, runner=str(runner))
 
 
 def test_a_bundle_that_is_rebuilt_in_use_is_not_mixed_with_the_old(old, tmp_path):

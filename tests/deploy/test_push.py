@@ -11,6 +11,7 @@ from skdeploy.deploy.connection import connect
 from skdeploy.deploy.decoding import run_request
 from skdeploy.deploy.history import rollback, status
 from skdeploy.deploy.pushing import push, push_all
+from skdeploy.deploy.settings import remember
 from skdeploy.export.errors import SkdeployError
 from tests.support import checkpoints
 from tests.support.bundles import copy_of, tiny_bundle
@@ -120,13 +121,24 @@ def test_pushes_during_a_run_leave_it_its_files(board, old, new, tmp_path):
 
 def test_several_boards_each_get_a_result(new_board, old):
     first, second, closed = new_board("openssh"), new_board("dropbear"), f"127.0.0.1:{free_port()}"
+    remember(device=first.device, remote_dir="elsewhere")
     flags = [f"--device={device}" for device in (first.device, closed, second.device)]
     done = skdeploy("push", "--bundle", old.folder, *flags, "--json", status=1)
     errors = [result["error"] for result in json.loads(done.stdout)["results"]]
     assert [bool(error) for error in errors] == [False, True, False]
     assert f"error: {closed}: Could not connect" in done.stderr
-    for board in (first, second):
-        assert_runs(old, board.device)
+    assert_runs(old, first.device, remote_dir="elsewhere")
+    assert_runs(old, second.device)
+
+
+def test_a_working_folder_that_is_moved_after_a_push_or_cannot_be_written(old, tmp_path):
+    copy_of(old, tmp_path / "before/bundle")
+    skdeploy("push", "--bundle", "bundle", cwd=tmp_path / "before")
+    moved = (tmp_path / "before").rename(tmp_path / "after")
+    assert old.id in skdeploy("push", cwd=moved).stdout
+    (tmp_path / ".skdeploy").touch()
+    pushed = skdeploy("push", "--bundle", "after/bundle", cwd=tmp_path)
+    assert old.id in pushed.stdout and "warning: Could not write .skdeploy" in pushed.stderr
 
 
 def test_local_needs_no_push_and_a_board_bundle_needs_a_device(client, old, tmp_path):
