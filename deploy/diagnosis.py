@@ -77,10 +77,11 @@ def doctor(
     It needs no push, and leaves nothing on the device.
     """
     profile = load_profile(board) if board else bundle.manifest.profile if bundle else None
-    progress(f"Examining {device}", 0, 0)
     with open_transport(
         device, profile=profile, accept_host_key=accept_host_key, password=password
     ) as transport:
+        # Not before: logging in may ask questions, which a progress bar would draw over.
+        progress(f"Examining {device}", 0, 0)
         diagnosis = _examine(transport, profile, bundle, remote_dir)
         if profile is None and diagnosis.profile_text:
             facts = diagnosis.facts
@@ -137,20 +138,20 @@ def _examine_runner(
     diagnosis.runner = (
         f"{program.name}, from this computer" if isinstance(program, Path) else program
     )
-    with _on_device(transport, facts, program) as runner:
-        # The portable runner has no Vulkan; one that cannot start at all fails the probe below.
-        with suppress(SkdeployError):
-            diagnosis.vulkan = vulkan_devices(transport, runner)
-        diagnosis.recommended_gpu = recommend_gpu_profile(device_in_use(diagnosis.vulkan))
-        if profile.gpu:
-            diagnosis.problems += check_gpu(facts, diagnosis.vulkan, profile.gpu)
-        elif diagnosis.vulkan or not all(facts.gpu_nodes.values()):
-            found = check_gpu(facts, diagnosis.vulkan, None)
-            diagnosis.problems += (replace(problem, fatal=False) for problem in found)
-        if diagnosis.ok:
-            progress("Running a small module", 0, 0)
-            with _noting_failure(diagnosis, "probe-not-built"):
-                _probe(transport, diagnosis, profile, runner)
+    runner = _on_device(transport, facts, program)
+    # The portable runner has no Vulkan; one that cannot start at all fails the probe below.
+    with suppress(SkdeployError):
+        diagnosis.vulkan = vulkan_devices(transport, runner)
+    diagnosis.recommended_gpu = recommend_gpu_profile(device_in_use(diagnosis.vulkan))
+    if profile.gpu:
+        diagnosis.problems += check_gpu(facts, diagnosis.vulkan, profile.gpu)
+    elif diagnosis.vulkan or not all(facts.gpu_nodes.values()):
+        found = check_gpu(facts, diagnosis.vulkan, None)
+        diagnosis.problems += (replace(problem, fatal=False) for problem in found)
+    if diagnosis.ok:
+        progress("Running a small module", 0, 0)
+        with _noting_failure(diagnosis, "probe-not-built"):
+            _probe(transport, diagnosis, profile, runner)
 
 
 def _probe(transport: Transport, diagnosis: Diagnosis, profile: Profile, runner: str) -> None:
@@ -172,23 +173,18 @@ def _probe(transport: Transport, diagnosis: Diagnosis, profile: Profile, runner:
             diagnosis.runner_accepts_modules = True
 
 
-@contextmanager
-def _on_device(transport: Transport, facts: Facts, program: Path | str) -> Iterator[str]:
-    """The path of `program` on the device, to which it is copied for a moment if need be."""
+def _on_device(transport: Transport, facts: Facts, program: Path | str) -> str:
+    """The path of `program` on the device, to which it is copied for this connection if need be."""
     if isinstance(program, str) or isinstance(transport, LocalTransport):
-        yield str(program)
-        return
+        return str(program)
     folder = transport.session.scratch_dir
     if not gather_facts(transport.run, folder).folder.executable:
         folder = facts.folder.path
     path = f"{folder}/.skdeploy-runner-{transport.token}"
-    try:
-        transport.write(path, program)
-        transport.run(f"chmod 755 {quote(path)}")
-        yield path
-    finally:
-        with suppress(SkdeployError):
-            transport.run(f"rm -f {quote(path)}")
+    transport.remove_at_end(path)
+    transport.write(path, program)
+    transport.run(f"chmod 755 {quote(path)}")
+    return path
 
 
 @contextmanager

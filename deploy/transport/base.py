@@ -130,6 +130,10 @@ class Transport(Closing):
             process.close_input()
             self._finish(process, f"Could not write {path}")
 
+    def remove_at_end(self, path: str) -> None:
+        """Have the device delete the file at `path` when this connection ends, however it ends."""
+        self.run(f"printf '%s\\n' {quote(path)} >>{quote(self.session.scratch_dir)}/claims")
+
     @property
     def session(self) -> Session:
         with self._session_lock:

@@ -1,11 +1,16 @@
 import json
+from dataclasses import replace
 
 import pytest
 
+from skdeploy.boards.facts import gather_facts
 from skdeploy.boards.profile import load_profile
 from skdeploy.deploy.diagnosis import doctor
+from skdeploy.deploy.transport import LinkError
 from tests.support.command import skdeploy
 from tests.support.needs import need
+from tests.support.proxy import Proxy
+from tests.support.servers import free_port
 
 
 def fatal_codes(diagnosis):
@@ -22,6 +27,31 @@ def test_a_busybox_board_is_examined_untouched_and_gets_a_profile(new_board, tmp
     profile = load_profile(tmp_path / "mine.toml")
     assert (profile.device, profile.arch) == (board.device, load_profile("host").arch)
     assert "already exists" in skdeploy("doctor", *options, status=1).stderr
+
+
+def test_a_cut_link_leaves_no_runner_where_the_scratch_folder_is_noexec(busybox, monkeypatch):
+    def scratch_is_noexec(run, folder):
+        facts = gather_facts(run, folder)
+        return replace(facts, folder=replace(facts.folder, executable="/skdeploy." not in folder))
+
+    def cut(step, done, total):
+        if step == "Running a small module":
+            assert list(busybox.home.glob(".skdeploy-runner-*"))
+            proxy.fail_after(up=0)
+
+    monkeypatch.setattr("skdeploy.deploy.diagnosis.gather_facts", scratch_is_noexec)
+    monkeypatch.setattr("skdeploy.deploy.diagnosis._probe", lambda link, *_: link.run("true"))
+    with Proxy(busybox) as proxy, pytest.raises(LinkError):
+        doctor(proxy.device, progress=cut)
+    busybox.wait_until_idle()
+    assert not list(busybox.home.glob(".skdeploy-runner-*"))
+
+
+def test_no_progress_bar_is_up_while_logging_in_may_ask_questions(client):
+    steps = []
+    with pytest.raises(LinkError):
+        doctor(f"127.0.0.1:{free_port()}", progress=lambda *step: steps.append(step))
+    assert not steps
 
 
 def test_a_32_bit_board(new_board):
