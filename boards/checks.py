@@ -55,15 +55,13 @@ def refuse(problems: Iterable[Problem], device: str, *, advice: str = "") -> Non
         )
 
 
-def check_board(
-    facts: Facts, profile: Profile, *, memory_bytes: int = 0, disk_bytes: int = 0
-) -> list[Problem]:
-    """Check the CPU, the memory that a bundle needs, and what copying it there needs."""
+def check_board(facts: Facts, profile: Profile, *, memory_bytes: int = 0) -> list[Problem]:
+    """Check the CPU, the memory that a bundle needs, and that the folder can hold a runner."""
     return [
         *check_programs(facts),
         *check_cpu(facts, profile),
         *check_memory(facts, memory_bytes),
-        *check_folder(facts, disk_bytes),
+        *check_folder(facts, 0),
     ]
 
 

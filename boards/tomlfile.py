@@ -60,6 +60,8 @@ def _explain(model: type[BaseModel], detail: Mapping[str, Any]) -> str:
             return f"unknown key '{key}'. {suggest(key, _keys(model))}"
         case "missing":
             return f"'{key}' is missing."
+        case "string_too_short":
+            return f"'{key}' is empty."
         case "value_error":
             return str(detail["ctx"]["error"])
         case "int_type" | "bool_type" if isinstance(detail["input"], str):

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, StrictBool
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StrictBool
 
 from ..boards.profile import HOST, Count, Profile, Text
 from ..boards.tomlfile import read_toml, validate
@@ -30,7 +30,7 @@ class Settings(BaseModel):
     weights: Weights = "q8"
     external_weights: StrictBool = False
     kernels: StrictBool = True
-    bundle: Path = DEFAULT_BUNDLE
+    bundle: Annotated[Path, AfterValidator(Path.expanduser)] = DEFAULT_BUNDLE
     device: Text | None = None
     remote_dir: Text | None = None
     runner: Text | None = None

@@ -121,6 +121,11 @@ def _check_replaceable(output: Path) -> None:
         return
     if not output.is_dir():
         raise SkdeployError(f"{output} is a file, and a bundle is a folder; {elsewhere}")
+    if output.is_mount():
+        raise SkdeployError(
+            f"A bundle replaces its whole folder, and {output} is a mount point. "
+            f"Use a folder inside it, such as -o {output / 'bundle'}."
+        )
     present = _file_names(output)
     listed = _listed_files(output)
     if present and listed is None:

@@ -68,6 +68,8 @@ def _describe(error: Exception) -> str:
         return str(error)
     if isinstance(error, OSError) and error.strerror:
         return f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
+    if isinstance(error, RuntimeError) and "home directory" in str(error):  # from pathlib
+        return "A path starts with ~NAME, and that user has no home folder. Did you mean ~/NAME?"
     if isinstance(error, MemoryError):
         return "This machine ran out of memory."
     return (

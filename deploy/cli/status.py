@@ -21,10 +21,10 @@ if TYPE_CHECKING:
 
 def device_of(settings: "Settings") -> str:
     """The device. The bundle is read only if it is left to its profile to name one."""
-    from ..bundle import MANIFEST, read_manifest
-    from ..settings import LOCAL
+    from ..bundle import read_manifest
+    from ..settings import DEFAULT_BUNDLE, LOCAL
 
-    if settings.device or not (settings.bundle / MANIFEST).exists():
+    if settings.device or (settings.bundle == DEFAULT_BUNDLE and not DEFAULT_BUNDLE.exists()):
         return settings.device or LOCAL
     return settings.device_for(read_manifest(settings.bundle).profile)
 

@@ -33,7 +33,7 @@ def open_transport(
         return LocalTransport()
     if device == "emulator":
         if profile is None:
-            raise SkdeployError("The emulator is set up from a bundle's profile. Build one first.")
+            raise SkdeployError("The emulator needs a profile. Build a bundle, or give --board.")
         return EmulatorTransport(profile)
     # paramiko takes a tenth of a second to import, which a local run should not pay.
     from .ssh import SshTransport

@@ -102,6 +102,8 @@ def _route(device: str, config: str, depth: int) -> list[Host]:
     if depth > _MOST_JUMPS:
         raise ValueError("its ProxyJump settings form a loop")
     parts = _DEVICE.fullmatch(device)
+    if not parts and re.search(":[/~]", device.removeprefix("ssh://")):
+        raise SkdeployError(f"{device!r} is not a device. Give its folder with --remote-dir.")
     if not parts or not 0 < int(parts["port"] or 22) < 65536:
         raise SkdeployError(
             f"{device!r} is not a device. Give [user@]host[:port] (an IPv6 address in brackets), "

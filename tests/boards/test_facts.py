@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from skdeploy.boards.checks import check_board, check_cpu, check_gpu, refuse
+from skdeploy.boards.checks import check_board, check_cpu, check_folder, check_gpu, refuse
 from skdeploy.boards.drivers import parse_vulkan_devices
 from skdeploy.boards.facts import Folder, gather_facts, parse_facts
 from skdeploy.boards.profile import load_profile
@@ -152,7 +152,7 @@ def test_memory_and_disk():
     assert codes(check_board(facts, profile, memory_bytes=600 << 20)) == {"memory-in-use": False}
     assert codes(check_board(facts, profile, memory_bytes=2 << 30)) == {"too-little-memory": True}
     full = replace(facts, folder=Folder("/data", 1000, True, True))
-    assert codes(check_board(full, profile, disk_bytes=1001)) == {"disk-full": True}
+    assert codes(check_folder(full, 1001)) == {"disk-full": True}
 
 
 @pytest.mark.parametrize(

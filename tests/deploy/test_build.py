@@ -1,6 +1,7 @@
 import json
 import signal
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -125,6 +126,14 @@ def test_nothing_of_the_users_is_replaced(tmp_path, monkeypatch):
         with pytest.raises(SkdeployError, match=message):
             build(model, output=tmp_path / name)
     assert snapshot(tmp_path) == before
+
+
+def test_an_output_that_is_a_mount_point_is_refused_before_the_build(tmp_path, monkeypatch):
+    """A container's volume is one, and cannot be renamed."""
+    (tmp_path / "volume").mkdir()
+    monkeypatch.setattr(Path, "is_mount", lambda path: path.name == "volume")
+    with pytest.raises(SkdeployError, match=r"mount point.*-o .*/volume/bundle"):
+        would_rebuild(checkpoints.tiny(), tmp_path / "volume")
 
 
 @dataclass

@@ -83,3 +83,16 @@ def test_progress_on_a_terminal_stays_off_stdout():
                 shown += piece
         assert process.stdout.read() == b"result\n"
     assert b"Reading [model]" in shown and b"5/20 MB" in shown
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["boards", "~boards-of-mine/pi.toml"], "Did you mean ~/NAME?"),
+        (["status", "--device", ""], "'device' is empty"),
+        (["status", "--device", "pi@127.0.0.1:/data"], "its folder with --remote-dir"),
+        (["status", "--bundle", "absent"], "There is no bundle at absent"),
+    ],
+)
+def test_a_slip_in_a_path_or_a_device_is_named(tmp_path, words, message):
+    assert message in skdeploy(*words, cwd=tmp_path, status=1).stderr

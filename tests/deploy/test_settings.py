@@ -53,6 +53,11 @@ def test_a_build_does_not_replace_the_last_named_output():
     assert (build_output(None), build_output(Path("flag"))) == (Path("out"), Path("flag"))
 
 
+def test_a_bundle_in_the_home_folder():
+    SETTINGS_FILE.write_text('bundle = "~/bundles/pi"')
+    assert load_settings().bundle == Path.home() / "bundles/pi"
+
+
 def test_a_file_as_windows_saves_it():
     SETTINGS_FILE.write_bytes('board = "rpi5"\r\nsystem = """Grüß\r\ndich"""'.encode("utf-8-sig"))
     settings = load_settings()
