@@ -22,7 +22,7 @@ from ...export.speech_usage import SAMPLE_RATE
 from ..transport.base import Closing
 from .pcm import Pipe, Samples, sniff, wav_layout
 
-Audio = str | Path | io.BufferedIOBase | NDArray[np.floating] | Iterable[NDArray[np.floating]]
+Audio = str | Path | IO[bytes] | NDArray[np.floating] | Iterable[NDArray[np.floating]]
 """A file; a binary stream; 16 kHz mono samples from -1 to 1; or such blocks as they are heard."""
 
 _BLOCK_FRAMES = 1 << 14

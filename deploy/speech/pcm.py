@@ -3,9 +3,10 @@
 import io
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 import soundfile
@@ -39,9 +40,10 @@ class Pipe:
     def __init__(self, stream: io.IOBase) -> None:
         self._ahead = b""
         # A thread that waits in stdin's buffered reader would abort Python's exit.
-        raw = getattr(stream, "raw", stream)
-        is_file = isinstance(raw, io.FileIO)
-        self._read = partial(os.read, raw.fileno()) if is_file else getattr(raw, "read1", raw.read)
+        raw: Any = getattr(stream, "raw", stream)
+        self._read: Callable[[int], bytes] = getattr(raw, "read1", raw.read)
+        if isinstance(raw, io.FileIO):
+            self._read = partial(os.read, raw.fileno())
 
     def peek(self, count: int) -> bytes:
         """The next `count` bytes; fewer only at the end."""
