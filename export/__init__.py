@@ -19,6 +19,7 @@ else:
     __getattr__ = lazy_names(
         __name__,
         {
+            ".": ["ops"],
             ".entries": ["export_model", "language_entries"],
             ".errors": ["SkdeployError", "TraceError"],
             ".evaluation": ["evaluate"],

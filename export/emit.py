@@ -132,7 +132,8 @@ class Emitter(ABC):
         parts = [self.size(extent.offset)] if extent.offset else []
         for atom, count in extent.terms:
             if isinstance(atom, Quotient):
-                part = self.op("divide", [*map(self.size, (atom.dividend, atom.divisor))], _SCALAR)
+                fraction = [self.size(atom.dividend), self.size(atom.divisor)]
+                part = self.op("divide", fraction, _SCALAR)
             elif Dim(atom) in self._axes:
                 part = self.size(Dim(atom))
             else:
@@ -176,13 +177,9 @@ class Emitter(ABC):
         self, op: p.Concatenate, parts: Sequence[Named], type_: TensorType
     ) -> Named:
         """IREE 3.14 gives each part a branch, and for Vulkan confuses two that look alike."""
-
-        def join(a: Named, b: Named) -> Named:
-            return self.op("concatenate", [a, b], op.infer(a.type, b.type), f", dim = {op.axis}")
-
         total = type_.shape[op.axis]
         if isinstance(total, Dim):
-            return reduce(join, parts)
+            return self._concatenate_in_pairs(op, parts)
         zero, none = self.constant(np.zeros((), type_.dtype.numpy)), Shape([0] * len(type_.shape))
         padded, start = [], 0
         for part in parts:
@@ -193,6 +190,12 @@ class Emitter(ABC):
             start = end
         merge = "or" if type_.dtype == DType.BOOL else "add"
         return reduce(lambda a, b: self.op(merge, [a, b], type_), padded)
+
+    def _concatenate_in_pairs(self, op: p.Concatenate, parts: Sequence[Named]) -> Named:
+        def join(a: Named, b: Named) -> Named:
+            return self.op("concatenate", [a, b], op.infer(a.type, b.type), f", dim = {op.axis}")
+
+        return reduce(join, parts)
 
     def _result(self, op: p.Primitive, operands: Sequence[Named], type_: TensorType) -> Named:
         static = all(t.shape.is_static for t in (type_, *(x.type for x in operands)))
@@ -226,6 +229,11 @@ class Emitter(ABC):
                 return self.dynamic_slice(op, operands[0], type_)
             case p.Concatenate(axis) if static:
                 return self.op("concatenate", operands, type_, f", dim = {axis}")
+            case p.Concatenate(axis) if axis not in type_.shape.dynamic_axes and any(
+                axis in x.type.shape.dynamic_axes for x in operands
+            ):
+                # Dynamic parts of a static whole, as in padding to a fixed length.
+                return self._concatenate_in_pairs(op, operands)
             case p.Concatenate():
                 return self.dynamic_concatenate(op, operands, type_)
             case p.Iota() if static:

@@ -15,12 +15,13 @@ Observer = Callable[[Node, Sequence[Array]], Array | None]
 """Sees each node and its operands' values. A result that it returns stands in for the node's."""
 
 
-def bind_dims(types: Sequence[TensorType], arrays: Sequence[Array]) -> dict[Dim, int]:
+def _bind_dims(types: Sequence[TensorType], arrays: Sequence[Array]) -> dict[Dim, int]:
     """The dynamic extents that `arrays` give to `types`. Refuses arrays that do not fit."""
     if len(arrays) != len(types):
         raise TraceError(f"The function takes {len(types)} inputs, not {len(arrays)}.")
     known: dict[Dim, int] = {}
     for position, (type_, array) in enumerate(zip(types, arrays, strict=True)):
+        before = dict(known)
         expected = tuple(
             known.setdefault(extent, actual) if isinstance(extent, Dim) else extent
             for extent, actual in zip(type_.shape, array.shape, strict=False)
@@ -30,8 +31,9 @@ def bind_dims(types: Sequence[TensorType], arrays: Sequence[Array]) -> dict[Dim,
             array.shape,
             array.dtype,
         ):
+            earlier = [f", where {e} is {before[e]}" for e in before if e in type_.shape]
             raise TraceError(
-                f"Input {position} must be {type_.dtype.numpy}{type_.shape}, "
+                f"Input {position} must be {type_.dtype.numpy}{type_.shape}{''.join(earlier)}, "
                 f"not {array.dtype}{list(array.shape)}."
             )
     return known
@@ -39,9 +41,10 @@ def bind_dims(types: Sequence[TensorType], arrays: Sequence[Array]) -> dict[Dim,
 
 def evaluate(graph: Graph, *inputs: Array, observer: Observer | None = None) -> list[Array]:
     """The graph's outputs. Weights are read as they are used, and not kept."""
-    known = bind_dims([tensor.type for tensor in graph.inputs], inputs)
+    arrays = [np.asarray(each) for each in inputs]
+    known = _bind_dims([tensor.type for tensor in graph.inputs], arrays)
     with np.errstate(all="ignore"):
-        return _run(graph, inputs, partial(resolve, known=known), observer)
+        return _run(graph, arrays, partial(resolve, known=known), observer)
 
 
 def _run(
@@ -52,6 +55,9 @@ def _run(
     last_use |= {tensor.node: None for tensor in graph.outputs}
 
     def compute(node: Node) -> list[Array]:
+        for type_ in node.types:
+            if any(size(extent) < 0 for extent in type_.shape):
+                raise TraceError(f"These inputs would make an extent of {type_.shape} negative.")
         # Reading weights only here keeps one layer's worth in memory, not the whole model.
         operands = [
             x.parameter.read() if x.parameter else values[x.node][x.index] for x in node.operands

@@ -7,10 +7,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
+
 from .errors import TraceError
 from .primitives import Input, Parameter, Primitive
 from .shapes import TensorType
-from .tensor import Node, Tensor, apply, apply_many
+from .tensor import Node, Tensor, apply, apply_many, check_traced
 
 Attribute = bool | int | float | str
 Traceable = Callable[..., Tensor | Sequence[Tensor]]
@@ -36,7 +38,10 @@ class Graph:
                 ordered.append(node)
             elif node not in seen:
                 if isinstance(node.primitive, Input):
-                    raise TraceError("The function uses a tensor from another trace.")
+                    raise TraceError(
+                        "The function uses a tensor from another trace. Pass it as an argument, "
+                        "or as an operand of the composite."
+                    )
                 seen.add(node)
                 pending.append((node, True))
                 pending += [(operand.node, False) for operand in reversed(node.operands)]
@@ -52,6 +57,10 @@ class Graph:
 
 def trace(function: Traceable, *inputs: TensorType) -> Graph:
     """Call `function` on symbolic tensors of the given types and record what it computes."""
+    for type_ in inputs:
+        if not isinstance(type_, TensorType):
+            kind = type(type_).__name__
+            raise TraceError(f"trace takes a TensorType(shape, dtype) for each input, not {kind}.")
     arguments = tuple(apply(Input(type_)) for type_ in inputs)
     result = function(*arguments)
     outputs = tuple(result) if isinstance(result, Sequence) else (result,)
@@ -72,16 +81,31 @@ class Composite(Primitive):
         return [output.type for output in self.body.outputs]
 
 
-def composite(
-    name: str, definition: Callable[..., Tensor], *operands: Tensor, **attributes: Attribute
-) -> Tensor:
-    """`definition(*operands)`, recorded as one operation with a name such as `vendor.op`."""
+def check_composite_name(name: str) -> None:
     if not re.fullmatch(r"[a-zA-Z]\w*(\.[\w$]+)+", name, re.ASCII):
         raise TraceError(
             f"{name!r} cannot name a composite. StableHLO needs a namespace, and only letters, "
             "digits and _, as in 'vendor.my_op'."
         )
+
+
+def _plain(attribute: object) -> Attribute:
+    value = attribute.item() if isinstance(attribute, np.generic) else attribute
+    if not isinstance(value, Attribute):
+        raise TraceError(f"A composite's attribute is a bool, int, float or str, not {value!r}.")
+    return value
+
+
+def composite(
+    name: str, definition: Callable[..., Tensor], /, *operands: Tensor, **attributes: Attribute
+) -> Tensor:
+    """`definition(*operands)`, recorded as one operation with a name such as `vendor.op`."""
+    check_composite_name(name)
+    check_traced(*operands)
+    attributes = {key: _plain(value) for key, value in attributes.items()}
     body = trace(definition, *(operand.type for operand in operands))
+    if len(body.outputs) != 1:
+        raise TraceError(f"Composite {name} must give one tensor, not {len(body.outputs)}.")
     if any(isinstance(node.primitive, Parameter) for node in body.nodes):
         raise TraceError(f"Composite {name} uses a weight that is not among its operands.")
     return apply(Composite(name, attributes, body), *operands)

@@ -21,7 +21,7 @@ DESCRIPTION_VERSION = 1
 MOST_BAKED_BYTES = 16 << 20
 """Text doubles a weight's size, and a parser holds all of it."""
 
-Entries = Graph | Mapping[str, Graph | Entry]
+Entries = Graph | Entry | Mapping[str, Graph | Entry]
 """A lone graph becomes the entry `main`."""
 
 
@@ -102,7 +102,7 @@ def write_export(
 
 
 def _named(entries: Entries) -> dict[str, Entry]:
-    named = {"main": entries} if isinstance(entries, Graph) else entries
+    named = entries if isinstance(entries, Mapping) else {"main": entries}
     if not named:
         raise SkdeployError("There is nothing to export. Give at least one traced function.")
     return {name: Entry.of(entry) for name, entry in named.items()}

@@ -31,7 +31,7 @@ def _same(what: str, *values: object) -> None:
         raise TraceError(f"{what} differ: {' and '.join(map(str, values))}.")
 
 
-def _same_dtype(*operands: TensorType) -> None:
+def same_dtype(*operands: TensorType) -> None:
     _same("Element types", *(operand.dtype.value for operand in operands))
 
 
@@ -140,7 +140,7 @@ class Elementwise(Primitive):
     name: str
 
     def infer(self, *operands: TensorType) -> TensorType:
-        _same_dtype(*operands)
+        same_dtype(*operands)
         if operands[0].dtype not in ELEMENTWISE[self.name][1]:
             raise TraceError(f"{self.name} does not take {operands[0].dtype.value}; use astype.")
         return operands[0]
@@ -164,7 +164,7 @@ class Compare(Primitive):
     direction: str
 
     def infer(self, *operands: TensorType) -> TensorType:
-        _same_dtype(*operands)
+        same_dtype(*operands)
         return TensorType(operands[0].shape, DType.BOOL)
 
     def evaluate(self, size: Resolver, *operands: Array) -> Array:
@@ -176,7 +176,7 @@ class Select(Primitive):
     def infer(self, *operands: TensorType) -> TensorType:
         if operands[0].dtype != DType.BOOL:
             raise TraceError(f"A condition must be boolean, not {operands[0].dtype.value}.")
-        _same_dtype(*operands[1:])
+        same_dtype(*operands[1:])
         return operands[1]
 
     def evaluate(self, size: Resolver, *operands: Array) -> Array:
@@ -268,7 +268,15 @@ class Slice(Primitive):
         return TensorType(extents, operands[0].dtype)
 
     def evaluate(self, size: Resolver, *operands: Array) -> Array:
-        return operands[0][tuple(slice(size(a), size(b), step) for a, b, step in self.bounds)]
+        key = tuple(slice(size(a), size(b), step) for a, b, step in self.bounds)
+        for axis, (part, extent) in enumerate(zip(key, operands[0].shape, strict=True)):
+            # NumPy would clamp these, but compiled code reads whatever lies there.
+            if not 0 <= part.start <= part.stop <= extent:
+                raise TraceError(
+                    f"The slice {part.start}:{part.stop} is out of range for axis {axis} of "
+                    f"{list(operands[0].shape)}. A dynamic slice is not clamped."
+                )
+        return operands[0][key]
 
 
 @dataclass(frozen=True)
@@ -276,7 +284,7 @@ class Concatenate(Primitive):
     axis: int
 
     def infer(self, *operands: TensorType) -> TensorType:
-        _same_dtype(*operands)
+        same_dtype(*operands)
         _same("Ranks to concatenate", *(len(operand.shape) for operand in operands))
         if len({operand.shape.replace(self.axis, 0) for operand in operands}) > 1:
             shapes = " and ".join(str(operand.shape) for operand in operands)
@@ -308,7 +316,7 @@ class Dot(Primitive):
     right: tuple[int, ...]
 
     def infer(self, *operands: TensorType) -> TensorType:
-        _same_dtype(*operands)
+        same_dtype(*operands)
         a, b = (operand.shape for operand in operands)
         contracted = [a[axis] for axis in self.left], [b[axis] for axis in self.right]
         if a[: self.batch] != b[: self.batch] or contracted[0] != contracted[1]:

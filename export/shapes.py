@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any
+from typing import Any, SupportsIndex
 
 import ml_dtypes
 import numpy as np
@@ -31,28 +31,35 @@ class DType(Enum):
 
     @property
     def numpy(self) -> np.dtype[Any]:
-        return np.dtype(_NUMPY_TYPES[self])
+        return _NUMPY_TYPES[self]
 
     @property
     def is_float(self) -> bool:
         return self in (DType.F32, DType.F16, DType.BF16)
 
     @classmethod
-    def of(cls, dtype: DTypeLike) -> DType:
+    def of(cls, dtype: DType | DTypeLike) -> DType:
+        """The type that NumPy calls `dtype`."""
+        if isinstance(dtype, DType):
+            return dtype
+        try:
+            given: object = np.dtype(dtype)
+        except TypeError:
+            given = repr(dtype)
         for candidate in cls:
-            if candidate.numpy == dtype:
+            if isinstance(given, np.dtype) and candidate.numpy == given:
                 return candidate
         names = ", ".join(str(candidate.numpy) for candidate in cls)
-        raise TraceError(f"{np.dtype(dtype)} is not a supported element type; use one of {names}.")
+        raise TraceError(f"{given} is not a supported element type; use one of {names}.")
 
 
-_NUMPY_TYPES: dict[DType, Any] = {
-    DType.F32: np.float32,
-    DType.F16: np.float16,
-    DType.BF16: ml_dtypes.bfloat16,
-    DType.I32: np.int32,
-    DType.I8: np.int8,
-    DType.BOOL: np.bool_,
+_NUMPY_TYPES: dict[DType, np.dtype[Any]] = {
+    DType.F32: np.dtype(np.float32),
+    DType.F16: np.dtype(np.float16),
+    DType.BF16: np.dtype(ml_dtypes.bfloat16),
+    DType.I32: np.dtype(np.int32),
+    DType.I8: np.dtype(np.int8),
+    DType.BOOL: np.dtype(np.bool_),
 }
 
 
@@ -92,6 +99,8 @@ class Dim:
         return dim if dim.terms else offset
 
     def __add__(self, other: Extent) -> Extent:
+        if not isinstance(other, Dim | SupportsIndex):
+            return NotImplemented
         terms = Counter(dict(self.terms))
         if not isinstance(other, Dim):
             return Dim.sum_of(terms, self.offset + operator.index(other))
@@ -101,25 +110,45 @@ class Dim:
     __radd__ = __add__
 
     def __mul__(self, factor: int) -> Extent:
+        if isinstance(factor, Dim):
+            raise TraceError(f"Two dynamic extents, {self} and {factor}, cannot be multiplied.")
+        if not isinstance(factor, SupportsIndex):
+            return NotImplemented
         factor = operator.index(factor)
         terms = {atom: count * factor for atom, count in self.terms}
         return Dim.sum_of(terms, self.offset * factor)
 
     __rmul__ = __mul__
 
+    def __neg__(self) -> Extent:
+        return self * -1
+
     def __sub__(self, other: Extent) -> Extent:
-        return self + other * -1
+        return self + -other
 
     def __rsub__(self, other: int) -> Extent:
-        return self * -1 + other
+        return -self + other
 
     def __floordiv__(self, divisor: int) -> Extent:
-        if divisor < 1:
+        if isinstance(divisor, Dim) or (divisor := operator.index(divisor)) < 1:
             raise TraceError(f"A dynamic extent cannot be divided by {divisor}.")
         if any(count % divisor for _, count in self.terms):
-            return Dim.sum_of({Quotient(self, divisor): 1})
+            # Compiled division does not round a negative number down, so keep the dividend from 0.
+            whole = min(self.offset // divisor, 0)
+            dividend = self + -whole * divisor
+            assert isinstance(dividend, Dim)
+            return Dim.sum_of({Quotient(dividend, divisor): 1}, whole)
         terms = {atom: count // divisor for atom, count in self.terms}
         return Dim.sum_of(terms, self.offset // divisor)
+
+    def _has_no_value(self, other: Dim | float = 0) -> Any:
+        if not isinstance(other, Dim | int | float):
+            return NotImplemented  # A tensor can compare itself with an extent.
+        raise TraceError(
+            f"The extent {self} is known only at run time; ops.size makes a tensor of it."
+        )
+
+    __int__ = __float__ = __lt__ = __le__ = __gt__ = __ge__ = __pow__ = _has_no_value
 
     def __repr__(self) -> str:
         parts = [str(atom) if count == 1 else f"{count}*{atom}" for atom, count in self.terms]
@@ -154,7 +183,11 @@ class Shape(tuple[Extent, ...]):
     """A tuple of extents, each a count or a `Dim`."""
 
     def __new__(cls, extents: Iterable[Extent] = ()) -> Shape:
-        checked = [e if isinstance(e, Dim) else operator.index(e) for e in extents]
+        given = list(extents)
+        try:
+            checked = [e if isinstance(e, Dim) else operator.index(e) for e in given]
+        except TypeError:
+            raise TraceError(f"{given} is no shape. An extent is an int or a Dim(name).") from None
         if any(isinstance(extent, int) and extent < 0 for extent in checked):
             raise TraceError(f"{checked} has a negative extent. Write a dynamic one as Dim(name).")
         return super().__new__(cls, checked)
@@ -188,11 +221,11 @@ class Shape(tuple[Extent, ...]):
         """`axis` counted from the front."""
         if not -len(self) <= axis < len(self):
             raise TraceError(f"Axis {axis} is out of range for shape {self}.")
-        return axis % len(self)
+        return operator.index(axis) % len(self)
 
     def replace(self, axis: int, extent: Extent) -> Shape:
         extents = list(self)
-        extents[axis] = extent
+        extents[self.axis(axis)] = extent
         return Shape(extents)
 
     def __repr__(self) -> str:
@@ -206,9 +239,9 @@ class TensorType:
     shape: Shape
     dtype: DType
 
-    def __init__(self, shape: Iterable[Extent], dtype: DType = DType.F32) -> None:
+    def __init__(self, shape: Iterable[Extent], dtype: DType | DTypeLike = DType.F32) -> None:
         object.__setattr__(self, "shape", Shape(shape))
-        object.__setattr__(self, "dtype", DType(dtype))
+        object.__setattr__(self, "dtype", DType.of(dtype))
 
     @property
     def nbytes(self) -> int:

@@ -7,7 +7,7 @@ import numpy as np
 
 from .emit import Emitter, Named, check_entry_name, joined, literal, quote, types_of
 from .errors import TraceError
-from .graph import Attribute, Composite, Graph, parameters_of
+from .graph import Attribute, Composite, Graph, check_composite_name, parameters_of
 from .primitives import Parameter
 from .shapes import TensorType
 
@@ -26,6 +26,8 @@ class Entry:
     outputs: Mapping[str, str]
 
     def __post_init__(self) -> None:
+        if not (isinstance(self.inputs, Mapping) and isinstance(self.outputs, Mapping)):
+            raise TraceError("An Entry's inputs and outputs each map a name to its meaning.")
         given = len(self.inputs), len(self.outputs)
         needed = len(self.graph.inputs), len(self.graph.outputs)
         if given != needed:
@@ -35,6 +37,8 @@ class Entry:
     def of(cls, entry: "Entry | Graph") -> "Entry":
         if isinstance(entry, Entry):
             return entry
+        if not isinstance(entry, Graph):
+            raise TraceError(f"Export the graph that trace gives, not a {type(entry).__name__}.")
         return cls(
             entry,
             {f"input{index}": "" for index in range(len(entry.inputs))},
@@ -47,6 +51,8 @@ class ModuleWriter:
 
     def __init__(self, composites: Policy, *, baked: bool) -> None:
         self._policy = [composites] if isinstance(composites, str) else composites
+        for name in () if isinstance(self._policy, bool) else self._policy:
+            check_composite_name(name)
         self._baked = baked
         self._decompositions: dict[tuple[str, str, str], str] = {}
 
@@ -155,4 +161,3 @@ def _attribute(value: Attribute) -> str:
             return f"{literal(np.array(value, np.float32))} : f32"
         case str():
             return quote(value)
-    raise TraceError(f"A composite's attribute is a bool, int, float or str, not {value!r}.")

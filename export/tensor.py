@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Callable, Iterable, Sequence
+import operator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from types import EllipsisType
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from . import primitives as p
 from .errors import TraceError
@@ -70,15 +73,18 @@ class Tensor:
         primitive = self.node.primitive
         return primitive if isinstance(primitive, Parameter) else None
 
-    def astype(self, dtype: DType) -> Tensor:
-        return self if dtype == self.dtype else apply(p.Convert(dtype), self)
+    def astype(self, dtype: DType | DTypeLike) -> Tensor:
+        target = DType.of(dtype)
+        return self if target == self.dtype else apply(p.Convert(target), self)
 
-    def reshape(self, *extents: Extent) -> Tensor:
+    def reshape(self, *given: Extent | Sequence[Extent]) -> Tensor:
         """One extent may be -1, which is inferred."""
+        extents = [e for each in given for e in (each if isinstance(each, Iterable) else [each])]
         shape = Shape(_infer_extent(self.shape, extents) if e == -1 else e for e in extents)
         return self if shape == self.shape else apply(p.Reshape(shape), self)
 
-    def transpose(self, *axes: int) -> Tensor:
+    def transpose(self, *given: int | Sequence[int]) -> Tensor:
+        axes = [a for each in given for a in (each if isinstance(each, Iterable) else [each])]
         order = tuple(map(self.shape.axis, axes or reversed(range(self.ndim))))
         return self if order == tuple(range(self.ndim)) else apply(p.Transpose(order), self)
 
@@ -99,6 +105,15 @@ class Tensor:
         extents = iter(part.shape)
         sized = [(index, 1 if index is None else next(extents)) for index in indices]
         return part.reshape(*(extent for index, extent in sized if not isinstance(index, int)))
+
+    def __iter__(self) -> Iterator[Tensor]:
+        # Python would otherwise index a dynamic axis for ever.
+        return (self[row] for row in range(self.shape.fixed(self.shape.axis(0))))
+
+    if not TYPE_CHECKING:  # A type checker would take a Tensor for an array.
+
+        def __array__(self, *_: object, **__: object) -> NoReturn:
+            raise TraceError("A traced tensor has no values for NumPy; use the functions of ops.")
 
     def __add__(self, other: Operand) -> Tensor:
         return elementwise("add", self, other)
@@ -154,9 +169,12 @@ class Tensor:
     def __matmul__(self, other: Tensor) -> Tensor:
         return matmul(self, other)
 
+    def __rmatmul__(self, other: Tensor) -> Tensor:
+        return matmul(other, self)
+
     def __eq__(self, other: object) -> bool:
         # `x == 0` must not trace as a plain False.
-        if isinstance(other, Tensor | int | float | np.ndarray | np.generic):
+        if isinstance(other, Tensor | Dim | int | float | np.ndarray | np.generic):
             raise TraceError("Compare tensors with ops.equal or ops.not_equal, not == or !=.")
         return NotImplemented
 
@@ -170,7 +188,17 @@ class Tensor:
 Operand = Tensor | float | Dim | Array
 
 
+def check_traced(*operands: object) -> None:
+    for operand in operands:
+        if not isinstance(operand, Tensor):
+            raise TraceError(
+                f"A traced Tensor is needed, not {type(operand).__name__}. "
+                "Make one with weight(name, values) or ops.constant(values)."
+            )
+
+
 def apply_many(primitive: Primitive, *operands: Tensor) -> tuple[Tensor, ...]:
+    check_traced(*operands)
     types = primitive.infer(*(operand.type for operand in operands))
     types = [types] if isinstance(types, TensorType) else types
     return Node(primitive, operands, tuple(types)).results
@@ -181,12 +209,14 @@ def apply(primitive: Primitive, *operands: Tensor) -> Tensor:
     return result
 
 
-def constant(value: ArrayLike, dtype: DType = DType.F32) -> Tensor:
+def constant(value: ArrayLike, dtype: DType | DTypeLike = DType.F32) -> Tensor:
     """A small value that is written into the graph."""
-    given = np.asarray(value)
+    given, dtype = np.asarray(value), DType.of(dtype)
+    if not np.can_cast(given.dtype, np.float64):  # NumPy would make NaN of None.
+        raise TraceError(f"{value!r} is not a real number, or an array of them.")
     converted = given.astype(dtype.numpy)
     if not dtype.is_float and not np.array_equal(given, converted):
-        raise TraceError(f"{value} is not a value of type {dtype.value}; use astype.")
+        raise TraceError(f"{given} is not a value of type {dtype.value}; use astype.")
     return apply(p.Constant(converted))
 
 
@@ -239,13 +269,34 @@ def compare(direction: str, a: Operand, b: Operand) -> Tensor:
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     """NumPy's matrix product."""
+    check_traced(a, b)
     if not a.ndim or not b.ndim:
         raise TraceError("A matrix product takes no scalars.")
     if b.ndim <= 2 or a.ndim == 1:
-        return apply(p.Dot(0, (a.ndim - 1,), (max(b.ndim - 2, 0),)), a, b)
-    batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    a, b = (x.broadcast_to((*batch, *x.shape[-2:])) for x in (a, b))
-    return apply(p.Dot(len(batch), (a.ndim - 1,), (b.ndim - 2,)), a, b)
+        dot = p.Dot(0, (a.ndim - 1,), (max(b.ndim - 2, 0),))
+    else:
+        batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
+        a, b = (x.broadcast_to((*batch, *x.shape[-2:])) for x in (a, b))
+        dot = p.Dot(len(batch), (a.ndim - 1,), (b.ndim - 2,))
+    return in_f32(partial(apply, dot))(a, b)
+
+
+def in_f32(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """`function`, computing in f32 where its first operand is f16 or bf16, and rounding once.
+
+    In bf16 a sum of ones stops at 256, and in f16 the square of 256 is infinite.
+    """
+
+    def widened(*operands: Tensor) -> Tensor:
+        narrow = operands[0].dtype
+        if not narrow.is_float or narrow == DType.F32:
+            return function(*operands)
+        p.same_dtype(*(x.type for x in operands if x.dtype.is_float))
+        wide = (x.astype(DType.F32) if x.dtype == narrow else x for x in operands)
+        result = function(*wide)
+        return result.astype(narrow) if result.dtype.is_float else result
+
+    return widened
 
 
 def _as_tensor(operand: Operand, dtype: DType) -> Tensor:
@@ -262,7 +313,7 @@ def _true_divide(a: Operand, b: Operand) -> Tensor:
 
 
 def _infer_extent(source: Shape, target: Sequence[Extent]) -> Extent:
-    missing = [e for e in source if isinstance(e, Dim) and e not in target]
+    missing = [e for e in Counter(source) - Counter(target) if isinstance(e, Dim)]
     have, given = (
         math.prod(e for e in shape if isinstance(e, int) and e != -1) for shape in (source, target)
     )
@@ -273,7 +324,8 @@ def _infer_extent(source: Shape, target: Sequence[Extent]) -> Extent:
 
 def _spell_out(key: tuple[Index, ...], shape: Shape) -> list[int | slice | None]:
     """`key` with an index for every axis."""
-    if not all(isinstance(index, Index) for index in key):
+    key = tuple(int(index) if isinstance(index, np.integer) else index for index in key)
+    if not all(isinstance(index, Index) and not isinstance(index, bool) for index in key):
         raise TraceError("A tensor is indexed by ints, slices, None and ...; else use ops.take.")
     spare = len(shape) - sum(isinstance(index, int | slice) for index in key)
     if spare < 0 or key.count(...) > 1:
@@ -286,14 +338,21 @@ def _spell_out(key: tuple[Index, ...], shape: Shape) -> list[int | slice | None]
 
 def _bounds(index: int | slice, extent: Extent) -> tuple[Extent, Extent, int]:
     def from_front(at: Extent) -> Extent:
-        at = extent + at if isinstance(at, int) and at < 0 else at
+        if isinstance(at, Dim):
+            from_end = at.offset <= 0 and all(count < 0 for _, count in at.terms)
+        elif isinstance(at, int | np.integer):
+            at = int(at)
+            from_end = at < 0
+        else:
+            raise TraceError(f"A slice's bound is an int or a Dim, not {at!r}; else use ops.take.")
+        at = extent + at if from_end else at
         return min(max(at, 0), extent) if isinstance(at, int) and isinstance(extent, int) else at
 
     if isinstance(index, int):
         if isinstance(extent, int) and not -extent <= index < extent:
             raise TraceError(f"Index {index} is out of range for an axis of {extent}.")
         return from_front(index), from_front(index) + 1, 1
-    step = 1 if index.step is None else index.step
+    step = 1 if index.step is None else operator.index(index.step)
     if step < 1:
         raise TraceError("A slice's step must be positive; reverse an axis with ops.take.")
     start = from_front(0 if index.start is None else index.start)

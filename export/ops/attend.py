@@ -8,15 +8,14 @@ from .. import primitives as p
 from ..errors import TraceError
 from ..graph import composite
 from ..shapes import DType, Extent
-from ..tensor import Tensor, apply
+from ..tensor import Tensor, apply, check_traced, in_f32
 from .basic import arange, exp, reduce_max, reduce_sum, size, stack, where
 
 SDPA = "skainet.sdpa"
 ATTENTION = "skdeploy.attention"
 
 # Finite, because GPU drivers need not honour infinities.
-_MASKED = {DType.F16: -6e4}
-_MASKED_DEFAULT = -1e30
+_MASKED = -1e30
 
 
 @dataclass(frozen=True)
@@ -94,10 +93,9 @@ def _attend(
         # Slices of the head axis, because a reshape of dynamic keys would become a gather.
         group = grouped.shape.fixed(2) if mask.shape[1] == heads else 1
         scores += stack([mask[:, member::group] for member in range(group)], 2)
-    lowest = _MASKED.get(q.dtype, _MASKED_DEFAULT)
     conditions = rules.allowed(queries, keys, lengths)
-    hidden = reduce(operator.or_, (~each for each in conditions), scores <= lowest)
-    scores = where(hidden, lowest, scores)
+    hidden = reduce(operator.or_, (~each for each in conditions), scores <= _MASKED)
+    scores = where(hidden, _MASKED, scores)
     weights = where(hidden, 0, exp(scores - reduce_max(scores, -1, keepdims=True)))
     # The largest weight of a row is 1, so a smaller total means that no key is visible.
     total = reduce_sum(weights, -1, keepdims=True)
@@ -121,6 +119,8 @@ def sdpa(
 
     Query i stands at position keys - queries + i. A query that sees no key gives zeros.
     """
+    operands = [operand for operand in (q, k, v, mask, key_lengths) if operand is not None]
+    check_traced(*operands)
     _check(q, k, v, mask, key_lengths)
     rules = _Rules(bool(causal), window, right_context)
     resolved = float(q.shape.fixed(3) ** -0.5 if scale is None else scale)
@@ -131,8 +131,8 @@ def sdpa(
 
     return composite(
         SDPA,
-        definition,
-        *(operand for operand in (q, k, v, mask, key_lengths) if operand is not None),
+        in_f32(definition),
+        *operands,
         causal=rules.causal,
         maskKind=rules.kind(key_lengths is not None),
         rightContext=right_context,
@@ -165,6 +165,9 @@ def attention(
     """`sdpa` on one sequence as linear layers give it: [length, heads * head_dim]."""
     if not q.ndim == k.ndim == v.ndim == 2:
         raise TraceError(f"attention needs [length, width], not {q.shape}, {k.shape}, {v.shape}.")
+    widths = [x.shape.fixed(1) for x in (q, k, v)]
+    if head_dim < 1 or any(width % head_dim for width in widths):
+        raise TraceError(f"Widths of {widths} do not split into heads of {head_dim}.")
     resolved = float(head_dim**-0.5 if scale is None else scale)
 
     def definition(*operands: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """Elementwise operations, reductions and data movement."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal
 
 import numpy as np
@@ -9,7 +9,18 @@ import numpy as np
 from .. import primitives as p
 from ..errors import TraceError
 from ..shapes import Dim, DType, Extent, Shape
-from ..tensor import Operand, Tensor, align, apply, broadcast_shapes, compare, constant, elementwise
+from ..tensor import (
+    Operand,
+    Tensor,
+    align,
+    apply,
+    broadcast_shapes,
+    check_traced,
+    compare,
+    constant,
+    elementwise,
+    in_f32,
+)
 
 Axes = int | Sequence[int] | None
 
@@ -63,6 +74,7 @@ def not_equal(a: Operand, b: Operand) -> Tensor:
 
 
 def where(condition: Tensor, a: Operand, b: Operand) -> Tensor:
+    check_traced(condition)
     choices = align(a, b)
     shape = broadcast_shapes(condition.shape, choices[0].shape)
     return apply(p.Select(), *(x.broadcast_to(shape) for x in (condition, *choices)))
@@ -84,7 +96,7 @@ def axis_indices(shape: Sequence[Extent], axis: int) -> Tensor:
 
 
 def _axes(x: Tensor, axis: Axes) -> tuple[int, ...]:
-    given = range(x.ndim) if axis is None else [axis] if isinstance(axis, int) else axis
+    given = range(x.ndim) if axis is None else axis if isinstance(axis, Iterable) else [axis]
     return tuple(sorted({x.shape.axis(each) for each in given}))
 
 
@@ -98,7 +110,7 @@ def _reduce(
 
 
 def reduce_sum(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-    return _reduce("add", x, axis, keepdims)
+    return in_f32(lambda x: _reduce("add", x, axis, keepdims))(x)
 
 
 def reduce_max(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
@@ -111,11 +123,15 @@ def reduce_min(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tenso
 
 def reduce_mean(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     extents = [x.shape[each] for each in _axes(x, axis)]
-    mean = reduce_sum(x, axis, keepdims=keepdims)
-    for extent in extents:
-        if isinstance(extent, Dim):
-            mean = mean / extent
-    return mean / math.prod(extent for extent in extents if isinstance(extent, int))
+
+    def definition(x: Tensor) -> Tensor:
+        mean = reduce_sum(x, axis, keepdims=keepdims)
+        for extent in extents:
+            if isinstance(extent, Dim):
+                mean = mean / extent
+        return mean / math.prod(extent for extent in extents if isinstance(extent, int))
+
+    return in_f32(definition)(x)
 
 
 def _first_index_of(x: Tensor, extreme: Tensor, axis: int) -> Tensor:
@@ -137,6 +153,7 @@ def argmin(x: Tensor, axis: int = -1) -> Tensor:
 
 
 def concatenate(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
+    check_traced(*tensors)
     if not tensors:
         raise TraceError("There is nothing to concatenate.")
     joining = p.Concatenate(tensors[0].shape.axis(axis))
@@ -157,6 +174,8 @@ def stack(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
 
 def pad(x: Tensor, before: Extent, after: Extent, axis: int = 0) -> Tensor:
     """Adds zeros at both ends of one axis."""
+    if any(isinstance(count, int) and count < 0 for count in (before, after)):
+        raise TraceError(f"Cannot pad {x.shape} by {before} and {after}; a slice shortens it.")
     zero = constant(0, x.dtype)
     first, last = (zero.broadcast_to(x.shape.replace(axis, count)) for count in (before, after))
     return concatenate([first, x, last], axis)
@@ -176,7 +195,8 @@ def _gather(x: Tensor, coordinates: Tensor, moving: Mapping[int, int]) -> Tensor
 
 
 def take(x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
-    """Gathers along one axis, as NumPy's `take`. Indices out of range are clamped."""
+    """Gathers along one axis. Indices are clamped into range, so a negative one means 0."""
+    check_traced(x, indices)
     axis = x.shape.axis(axis)
     # A gathered slice must be static, so every axis up to the last dynamic one is indexed.
     count = max((axis, *x.shape.dynamic_axes)) + 1

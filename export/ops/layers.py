@@ -1,6 +1,7 @@
 """Linear layers, norms and activations. Each composite's function is its only definition."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -8,7 +9,7 @@ from .. import primitives as p
 from ..errors import TraceError
 from ..graph import composite
 from ..shapes import DType
-from ..tensor import Tensor, apply, derive
+from ..tensor import Tensor, apply, check_traced, derive, in_f32
 from . import basic
 from .basic import exp, reduce_max, reduce_mean, reduce_sum, rsqrt, where
 
@@ -42,7 +43,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         product = apply(p.Dot(0, (x.ndim - 1,), (1,)), x, weight)
         return product if bias is None else product + bias
 
-    return composite(LINEAR, definition, *_present(x, weight, bias))
+    return composite(LINEAR, in_f32(definition), *_present(x, weight, bias))
 
 
 def embed(ids: Tensor, table: Tensor) -> Tensor:
@@ -56,7 +57,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:
     def definition(x: Tensor, weight: Tensor) -> Tensor:
         return x * rsqrt(reduce_mean(x * x, -1, keepdims=True) + eps) * weight
 
-    return composite(RMS_NORM, definition, x, weight, epsilon=float(eps))
+    return composite(RMS_NORM, in_f32(definition), x, weight, epsilon=float(eps))
 
 
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor | None = None, eps: float = 1e-5) -> Tensor:
@@ -67,13 +68,16 @@ def layer_norm(x: Tensor, weight: Tensor, bias: Tensor | None = None, eps: float
         scaled = centred * rsqrt(reduce_mean(centred * centred, -1, keepdims=True) + eps) * weight
         return scaled if bias is None else scaled + bias
 
-    return composite(LAYER_NORM, definition, *_present(x, weight, bias), epsilon=float(eps))
+    return composite(LAYER_NORM, in_f32(definition), *_present(x, weight, bias), epsilon=float(eps))
 
 
 def softmax(x: Tensor, axis: int = -1) -> Tensor:
-    # IREE swaps the usual `x - max` for its own softmax, whose fmaxf does not link on ARMv7.
-    weights = exp(-(reduce_max(x, axis, keepdims=True) - x))
-    return weights / reduce_sum(weights, axis, keepdims=True)
+    def definition(x: Tensor) -> Tensor:
+        # IREE swaps the usual `x - max` for its own softmax, whose fmaxf does not link on ARMv7.
+        weights = exp(-(reduce_max(x, axis, keepdims=True) - x))
+        return weights / reduce_sum(weights, axis, keepdims=True)
+
+    return in_f32(definition)(x)
 
 
 def relu(x: Tensor) -> Tensor:
@@ -81,11 +85,11 @@ def relu(x: Tensor) -> Tensor:
 
 
 def sigmoid(x: Tensor) -> Tensor:
-    return 1 / (1 + exp(-x))
+    return in_f32(lambda x: 1 / (1 + exp(-x)))(x)
 
 
 def silu(x: Tensor) -> Tensor:
-    return composite(SILU, lambda x: x / (1 + exp(-x)), x)
+    return composite(SILU, in_f32(lambda x: x / (1 + exp(-x))), x)
 
 
 def _erf(x: Tensor) -> Tensor:
@@ -99,7 +103,7 @@ def _erf(x: Tensor) -> Tensor:
 
 
 def erf(x: Tensor) -> Tensor:
-    return composite(ERF, _erf, x)
+    return composite(ERF, in_f32(_erf), x)
 
 
 def gelu(x: Tensor, *, approximate: bool = False) -> Tensor:
@@ -110,7 +114,7 @@ def gelu(x: Tensor, *, approximate: bool = False) -> Tensor:
             return 0.5 * x * (1 + basic.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
         return 0.5 * x * (1 + _erf(x * math.sqrt(0.5)))
 
-    return composite(GELU, definition, x, approximate=bool(approximate))
+    return composite(GELU, in_f32(definition), x, approximate=bool(approximate))
 
 
 def greedy(logits: Tensor) -> Tensor:
@@ -120,14 +124,17 @@ def greedy(logits: Tensor) -> Tensor:
         finite = abs(logits) <= float(np.finfo(np.float32).max)
         return where(basic.reduce_min(finite.astype(DType.I32), -1) > 0, basic.argmax(logits), -1)
 
-    return composite(GREEDY, definition, logits)
+    return composite(GREEDY, in_f32(definition), logits)
 
 
 def windows(x: Tensor, width: int, *, stride: int = 1) -> Tensor:
     """[..., length, channels] to [..., frames, width * channels]: each window's rows in turn."""
     if x.ndim < 2 or width < 1 or stride < 1:
         raise TraceError(f"Cannot cut {x.shape} into windows of {width}, {stride} apart.")
-    starts = basic.arange((x.shape[-2] - width) // stride + 1) * stride
+    frames = (x.shape[-2] - width) // stride + 1
+    if isinstance(frames, int) and frames < 1:
+        raise TraceError(f"A window of {width} is longer than the {x.shape[-2]} rows of {x.shape}.")
+    starts = basic.arange(frames) * stride
     rows = basic.take(x, starts[:, None] + basic.arange(width), -2)
     return rows.reshape(*rows.shape[:-2], -1)
 
@@ -141,11 +148,14 @@ def conv1d(
     padding: int | tuple[int, int] = 0,
 ) -> Tensor:
     """[..., length, channels] by a weight of [outputs, channels, width], padded with zeros."""
+    check_traced(x, weight)
+    if isinstance(padding, str):
+        raise TraceError(f"conv1d's padding is a count or (before, after), not {padding!r}.")
     if weight.ndim != 3 or x.ndim < 2 or x.shape[-1] != weight.shape[1]:
         raise TraceError(
             f"conv1d needs [..., length, C] and [N, C, width], not {x.shape} and {weight.shape}."
         )
-    before, after = (padding, padding) if isinstance(padding, int) else padding
+    before, after = padding if isinstance(padding, Sequence) else (padding, padding)
     frames = windows(basic.pad(x, before, after, -2), weight.shape.fixed(2), stride=stride)
     return linear(frames, _as_matrix(weight), bias)
 

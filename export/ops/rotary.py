@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from ..errors import TraceError
 from ..shapes import DType
-from ..tensor import Tensor, constant
+from ..tensor import Tensor, check_traced, constant, in_f32
 from . import basic
 
 
@@ -23,7 +23,13 @@ class Rotation:
 
 def rotation(positions: Tensor, frequencies: ArrayLike, *, interleaved: bool = False) -> Rotation:
     """The rotation for i32 `positions`, at one frequency (radians a position) for each pair."""
-    angles = positions.astype(DType.F32)[:, None] * constant(frequencies)
+    check_traced(positions)
+    rates = constant(frequencies)
+    if positions.ndim != 1 or rates.ndim != 1:
+        raise TraceError(
+            f"A rotation needs [tokens] and [pairs], not {positions.shape} and {rates.shape}."
+        )
+    angles = positions.astype(DType.F32)[:, None] * rates
     # Compilers' sin and cos lose digits on large angles, so take the whole turns off first.
     # 2π comes in pieces so short that their products with `turns` are exact.
     turns = (angles * (1 / math.tau) + 0.5).astype(DType.I32).astype(DType.F32)
@@ -35,6 +41,10 @@ def rotation(positions: Tensor, frequencies: ArrayLike, *, interleaved: bool = F
 
 def rope(x: Tensor, rotation: Rotation) -> Tensor:
     """Rotates [..., tokens, head_dim]. Values past the rotation's width pass unchanged."""
+    return in_f32(lambda x: _rotate(x, rotation))(x)
+
+
+def _rotate(x: Tensor, rotation: Rotation) -> Tensor:
     cos, sin = rotation.cos, rotation.sin
     pairs = cos.shape.fixed(-1)
     if 2 * pairs > x.shape.fixed(-1):

@@ -99,7 +99,7 @@ MASKS = [
 ]
 
 RULES = [
-    sdpa_case("mqa_decode", 4, 1, 1, "n", causal=True),
+    sdpa_case("mqa_decode", 4, 1, 1, "n", batch="m", causal=True),
     sdpa_case("gqa_prefill", 4, 2, "n", "n", causal=True, window=4),
     sdpa_case("every_rule", 4, 2, "m", "n", (1, 2, "m"), True, window=3, right_context=2),
     Case(

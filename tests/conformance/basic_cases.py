@@ -5,6 +5,8 @@ import numpy as np
 from skdeploy.export import DType, ops
 from tests.conformance.case import Case, floats, integers, positive, tied
 
+HALVES = DType.F16, DType.BF16
+
 ELEMENTWISE = [
     Case(
         "arithmetic",
@@ -61,6 +63,12 @@ ELEMENTWISE = [
         lambda x: np.arange(len(x) + 1) * len(x) + 4,
         floats("n"),
     ),
+    Case(
+        "quotients",
+        lambda x: ops.stack([ops.size(x.shape[0] // 2), ops.size((x.shape[0] - 4) // 2)]),
+        lambda x: np.array([len(x) // 2, (len(x) - 4) // 2]),
+        floats("n"),
+    ),
 ]
 
 REDUCTIONS = [
@@ -85,6 +93,13 @@ REDUCTIONS = [
     Case("argmax_long", ops.argmax, lambda x: x.argmax(-1), integers(2, 50021, high=9000)),
     Case("argmin_one", ops.argmin, lambda x: x.argmin(-1), floats(3, 1)),
     Case("greedy", ops.greedy, lambda x: x.argmax(-1), tied(1, 301)),
+    Case(
+        "half_sums",
+        lambda x: [ops.reduce_mean(x.astype(half)).astype(DType.F32) for half in HALVES],
+        lambda x: [x.mean()] * 2,
+        positive(9000),
+        tolerance=2**-8,
+    ),
     Case("matmul", ops.matmul, np.matmul, floats("n", 7), floats(7, 5)),
     Case("matmul_inner", lambda a, b: a @ b, None, floats(2, 3, "n"), floats(1, "n", 4)),
     Case("matmul_vector", lambda a, b: a @ b, None, floats(9), floats(9, 6)),
@@ -96,6 +111,13 @@ MOVEMENT = [
     Case("reshape_static", lambda x: x.reshape(-1, 4).transpose() + 1, None, floats(2, 3, 4)),
     Case("transpose", lambda x: x.transpose(2, 0, 1), None, floats(2, "n", 3)),
     Case("slices", lambda x: [x[-1], x[1:, None, ::2], x[::2, 3], x[:]], None, floats("n", 5)),
+    Case(
+        "slices_by_extent",
+        lambda x, y: [x[-y.shape[0] :], x[: -y.shape[0]]],
+        None,
+        floats(20, 2),
+        floats("m"),
+    ),
     Case("slices_static", lambda x: x[1:-1, ..., -2:], None, floats(4, 2, 5)),
     Case(
         "broadcast",
@@ -112,11 +134,17 @@ MOVEMENT = [
     ),
     Case(
         "concatenate_many",
-        lambda x: ops.concatenate([x * k for k in range(1, 6)], 1),
-        lambda x: np.concatenate([x * k for k in range(1, 6)], 1),
+        lambda x: [ops.concatenate([x * k for k in range(1, 6)], axis) for axis in (0, 1)],
+        lambda x: [np.concatenate([x * k for k in range(1, 6)], axis) for axis in (0, 1)],
         floats("n", 44),
     ),
     Case("pad", lambda x: ops.pad(x, 2, 1), lambda x: np.pad(x, ((2, 1), (0, 0))), floats("n", 2)),
+    Case(
+        "pad_to_length",
+        lambda x: ops.pad(x, 0, 20 - x.shape[0]) + 1,
+        lambda x: np.pad(x, ((0, 20 - len(x)), (0, 0))) + 1,
+        floats("n", 2),
+    ),
     Case(
         "take",
         lambda x, i: [ops.take(x, i), ops.take(x, i, 1)],
@@ -124,5 +152,11 @@ MOVEMENT = [
         floats("n", 6),
         integers("m", low=-1, high=8),
     ),
-    Case("embed", ops.embed, lambda i, table: table[i], integers(2, "n", low=0), floats(10, 4)),
+    Case(
+        "embed",
+        ops.embed,
+        lambda i, table: table.take(i, 0, mode="clip"),
+        integers(2, "n", low=-2, high=13),
+        floats(10, 4),
+    ),
 ]

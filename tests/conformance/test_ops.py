@@ -13,6 +13,7 @@ from skdeploy.export.quantize import WeightPlan
 from tests.conformance import attention_cases, basic_cases, layer_cases
 from tests.support.exports import (
     compile_stablehlo,
+    interpret,
     operation_names,
     parse_with_jaxlib,
     without_composites,
@@ -36,42 +37,44 @@ def graphs_of(cases):
 
 
 def check_module(vmfb, cases, target):
-    """Each case's results at each size, once they have been checked."""
-    results = []
     for case in cases:
         for arrays in case.samples():
-            results.append(run_module(vmfb, case.name, arrays, target))
-            case.check(arrays, results[-1])
-    return results
+            case.check(arrays, run_module(vmfb, case.name, arrays, target))
 
 
 @pytest.mark.parametrize("target", ["host", "valhall4", "arm32"])
 @pytest.mark.parametrize("group", GROUPS)
 def test_exported(tmp_path, group, target):
     text = to_stablehlo(graphs_of(GROUPS[group]))
-    assert check_module(compile_stablehlo(text, target, tmp_path / "m.vmfb"), GROUPS[group], target)
+    check_module(compile_stablehlo(text, target, tmp_path / "m.vmfb"), GROUPS[group], target)
 
 
 @pytest.mark.parametrize("target", ["host", "valhall4", "arm32"])
 def test_built(tmp_path, target):
     """A build spells dynamic extents its own way, and has kernels for some composites."""
-    named = {"extents", "greedy", "rms_norm", "layer_norm", "conv1d", "gqa_by_head_dynamic", "flat"}
+    named = {"extents", "quotients", "greedy", "rms_norm", "layer_norm", "conv1d", "flat"}
+    named |= {"gqa_by_head_dynamic"}
     cases = [case for case in CASES if case.name in named] + GROUPS["movement"]
     built = compile_graphs(graphs_of(cases), WeightPlan("f32"), load_profile(target), tmp_path)
-    assert check_module(built.module, cases, target)
+    check_module(built.module, cases, target)
 
 
-def test_composite_and_inline_forms_agree(tmp_path):
-    cases = [case for case in CASES if case.name in {"gelu", "every_rule", "flat", "rms_norm"}]
-    kept = to_stablehlo(graphs_of(cases), composites=True)
-    forms = [to_stablehlo(graphs_of(cases)), kept, str(without_composites(parse_with_jaxlib(kept)))]
-    inline, *others = (
-        check_module(compile_stablehlo(text, "host", tmp_path / "m.vmfb"), cases, "host-iree")
-        for text in forms
+WITH_COMPOSITES = [
+    case for case in CASES if "composite" in to_stablehlo(case.graph(), composites=True)
+]
+
+
+@pytest.mark.parametrize("case", WITH_COMPOSITES, ids=lambda case: case.name)
+def test_composite_and_inline_forms_agree(case):
+    """In StableHLO's reference interpreter. test_models.py gives composites to IREE."""
+    arrays = next(case.samples())
+    inline, kept = (
+        interpret(parse_with_jaxlib(to_stablehlo(case.graph(), composites=keep)), *arrays)
+        for keep in (False, True)
     )
-    for results in others:
-        for ours, theirs in zip(inline, results, strict=True):
-            np.testing.assert_allclose(ours, theirs, atol=1e-6)
+    case.check(arrays, kept)
+    for ours, theirs in zip(inline, kept, strict=True):
+        np.testing.assert_array_equal(ours, theirs, strict=True)
 
 
 @each_case
@@ -82,8 +85,9 @@ def test_evaluated(case):
 
 def test_random_attention_evaluated():
     for case in map(attention_cases.random_case, range(300)):
+        graph = case.graph()
         for arrays in case.samples():
-            case.check(arrays, evaluate(case.graph(), *arrays))
+            case.check(arrays, evaluate(graph, *arrays))
 
 
 @each_case

@@ -8,11 +8,11 @@ import sys
 import numpy as np
 import pytest
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import stablehlo
 
 from skdeploy.export import (
     Dim,
     DType,
+    Entry,
     SkdeployError,
     TensorType,
     composite,
@@ -24,7 +24,7 @@ from skdeploy.export import (
 )
 from tests.support import checkpoints
 from tests.support.command import SKDEPLOY
-from tests.support.exports import LoadedExport, parse_with_jaxlib, without_composites
+from tests.support.exports import LoadedExport, interpret, parse_with_jaxlib, without_composites
 
 N = Dim("n")
 
@@ -37,12 +37,6 @@ def body(module, name=None):
     """The first function's operations."""
     operations = [x.operation for x in module.body.operations[0].regions[0].blocks[0].operations]
     return [x for x in operations if name in (None, x.name.removeprefix("stablehlo."))]
-
-
-def interpret(module, *arrays):
-    with module.context, ir.Location.unknown():
-        inputs = [ir.DenseElementsAttr.get(array) for array in arrays]
-        return [np.array(ir.DenseElementsAttr(x)) for x in stablehlo.eval_module(module, inputs)]
 
 
 @pytest.mark.parametrize("extent", [4, N])
@@ -88,7 +82,40 @@ def test_sdpa_has_the_operands_and_attributes_that_vendors_match(rules, lengths,
         "rightContext": rules.get("right_context", 0),
         "maskKind": kind,
     }
-    assert not any(x.results and "1x4x?x16" in str(x.result.type) for x in body(module)[1:])
+
+
+@pytest.mark.parametrize("keys", [7, N])
+def test_grouped_attention_does_not_repeat_keys_or_values(keys):
+    types = [TensorType([1, 6, 3, 8]), *[TensorType([1, 2, keys, 8])] * 2]
+    module = parsed(ops.sdpa, *types)
+    products = body(module, "dot_general")
+    assert [ir.BlockArgument(x.operands[1]).arg_number for x in products] == [1, 2]
+
+
+def test_numpys_integers_are_written_as_numbers():
+    def function(x):
+        turned = x.transpose(np.argsort([1, 0]))[np.int64(-2) :, np.int32(1)]
+        return composite("vendor.op", abs, turned, name=np.int64(2), gain=np.float32(0.5))
+
+    module = parsed(function, TensorType([2, 3]), composites=True)
+    [op] = body(module, "composite")
+    attributes = {x.name: x.attr.value for x in op.attributes["composite_attributes"]}
+    assert attributes == {"name": 2, "gain": 0.5}
+    assert interpret(module, np.float32([[1, 2, 3], [4, -5, 6]]))[0].tolist() == [5, 6]
+
+
+@pytest.mark.parametrize(
+    ("export", "message"),
+    [
+        (lambda graph: to_stablehlo(abs), "the graph that trace gives"),
+        (lambda graph: to_stablehlo({"f": abs}), "the graph that trace gives"),
+        (lambda graph: to_stablehlo(graph, composites=["sdpa"]), "needs a namespace"),
+        (lambda graph: Entry(graph, ["x"], ["y"]), "map a name to its meaning"),
+    ],
+)
+def test_refusals_name_the_cause(export, message):
+    with pytest.raises(SkdeployError, match=message):
+        export(trace(abs, TensorType([2])))
 
 
 def test_one_private_decomposition_for_each_set_of_types_and_attributes():
@@ -119,7 +146,7 @@ def test_any_name_is_escaped_and_stablehlos_interpreter_agrees():
     [op] = body(module, "composite")
     assert op.attributes["composite_attributes"][odd].value == odd
     x = np.array([2, 3, 0], np.float32)
-    np.testing.assert_array_equal(interpret(without_composites(module), x)[0], x * values + x)
+    np.testing.assert_array_equal(interpret(module, x)[0], x * values + x)
 
 
 def test_output_is_the_same_from_run_to_run(tmp_path):

@@ -1,5 +1,7 @@
 """Shapes, dynamic dimensions, and what the tracer refuses."""
 
+import subprocess
+import sys
 import tracemalloc
 
 import numpy as np
@@ -20,6 +22,7 @@ from skdeploy.export import (
 )
 
 N = Dim("n")
+VECTOR = TensorType([2])
 
 
 def result_type(function, *shapes):
@@ -42,6 +45,9 @@ def test_dynamic_is_a_value_of_its_own():
         (lambda x: ops.concatenate([x, x[:1]]), "tensor<?x6xf32>"),
         (lambda x: x.reshape(-1, 2, 3), "tensor<?x2x3xf32>"),
         (lambda x: x.reshape(N, -1, 3), "tensor<?x2x3xf32>"),
+        (lambda x: x.reshape((N, 2, 3)).transpose((1, 0, 2)), "tensor<2x?x3xf32>"),
+        (lambda x: (x @ x.transpose()).reshape(N, 1, -1), "tensor<?x1x?xf32>"),
+        (lambda x: x.astype(np.int8), "tensor<?x6xi8>"),
         (lambda x: x[:], "tensor<?x6xf32>"),
         (lambda x: x[-1], "tensor<6xf32>"),
         (lambda x: x[:, -1], "tensor<?xf32>"),
@@ -97,6 +103,29 @@ def heads(count):
         (lambda x: 1.0, [TensorType([2])], "must return a Tensor"),
         (lambda x: composite("plain", abs, x), [TensorType([2])], "needs a namespace"),
         (lambda x: composite("a.b c", abs, x), [TensorType([2])], "only letters"),
+        (lambda x: composite("a.b", lambda x: [x, x], x), [VECTOR], "must give one tensor"),
+        (lambda x: composite("a.b", lambda y: x + y, x), [VECTOR], "operand of the composite"),
+        (lambda x: composite("a.b", abs, x, axes=[1]), [VECTOR], "bool, int, float or str"),
+        (abs, [(2, 3)], "takes a TensorType"),
+        (lambda x: x + None, [VECTOR], "None is not a real number"),
+        (lambda x: x * 1j, [VECTOR], "not a real number"),
+        (lambda x: x.astype("f32"), [VECTOR], "not a supported element type"),
+        (lambda x: x.broadcast_to([None, 2]), [VECTOR], "an int or a Dim"),
+        (lambda x: ops.linear(x, np.eye(2)), [VECTOR], r"weight\(name, values\)"),
+        (lambda x: np.eye(2) @ x, [VECTOR], r"weight\(name, values\)"),
+        (lambda x: ops.take(x, [0]), [VECTOR], "Tensor is needed, not list"),
+        (lambda x: np.stack([x, x]), [VECTOR], "no values for NumPy"),
+        (lambda x: x[: ops.size(1)], [VECTOR], "an int or a Dim"),
+        (lambda x: ops.pad(x, -1, 0), [VECTOR], "a slice shortens it"),
+        (lambda x: ops.pad(x, 1, 0, 1), [VECTOR], "Axis 1 is out of range"),
+        (sum, [TensorType([N])], "must be static"),
+        (lambda x: x if N > 1 else -x, [TensorType([N])], "known only at run time"),
+        (lambda x: x * N**-0.5, [TensorType([N])], "ops.size"),
+        (lambda x: x.reshape(N * N), [TensorType([N, N])], "cannot be multiplied"),
+        (lambda x: ops.windows(x, 3), [TensorType([2, 1])], "longer than the 2 rows"),
+        (lambda x: ops.conv1d(x, x, padding="same"), [TensorType([2, 2, 2])], "is a count"),
+        (lambda at: ops.rotation(at, [1, 2]), [TensorType([1, 2], DType.I32)], r"\[tokens\]"),
+        (lambda x: ops.attention(x, x, x, head_dim=3), [TensorType([N, 8])], "heads of 3"),
         (lambda q: ops.sdpa(q, q, q, right_context=1), [heads(2)], "needs a window"),
         (lambda q, k: ops.sdpa(q, k, k), [heads(3), heads(2)], "3 query heads cannot share 2"),
         (
@@ -115,3 +144,56 @@ def test_one_name_cannot_stand_for_two_weights():
     first, second = (weight("w", np.full(2, value, np.float32)) for value in (1, 2))
     with pytest.raises(TraceError, match="Two different weights are named 'w'"):
         to_stablehlo(trace(lambda x: x * first + second, TensorType([2])))
+
+
+def test_extents_numpy_scalars_and_rows_mix_with_tensors():
+    def function(x):
+        first, second = x.transpose()
+        return np.float32(2) * (N * first) + (N - second) + (N > first).astype(DType.F32)  # noqa: SIM300
+
+    x = np.float32([[1, 2], [3, 4], [5, 6]])
+    [got] = evaluate(trace(function, TensorType([N, 2], np.float32)), x)
+    assert got.tolist() == [8, 17, 27]
+
+
+@pytest.mark.parametrize(
+    ("function", "length", "message"),
+    [
+        (lambda x, y: x[:5], 3, "slice 0:5 is out of range"),
+        (lambda x, y: x[-5:], 3, "slice -2:3 is out of range"),
+        (lambda x, y: ops.constant([1, 2])[:N] + x, 3, "slice 0:3 is out of range"),
+        (lambda x, y: ops.arange(N - 4), 3, r"\[n-4\] negative"),
+        (lambda x, y: x + y, 4, r"float32\[n\], where n is 3, not float32\[4\]"),
+    ],
+)
+def test_evaluate_refuses_extents_that_compiled_code_would_trust(function, length, message):
+    graph = trace(function, TensorType([N]), TensorType([N]))
+    with pytest.raises(TraceError, match=message):
+        evaluate(graph, np.zeros(3, np.float32), np.zeros(length, np.float32))
+
+
+@pytest.mark.parametrize("half", [DType.F16, DType.BF16])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: ops.reduce_mean(x * 100, -1),
+        lambda x: ops.reduce_sum(x, 0),
+        lambda x: ops.softmax(x / 256, 0),
+        lambda x: ops.rms_norm(x * 256, x[0]),
+        lambda x: ops.layer_norm(x * 256, x[0]),
+        lambda x: ops.gelu(-x),
+        lambda x: ops.rope(x, ops.rotation(ops.arange(700), [0.5])),
+        lambda x: ops.sdpa(*[x[None, None] * 256] * 3, causal=True),
+    ],
+)
+def test_half_types_are_rounded_once(function, half):
+    x = np.random.RandomState(0).randint(1, 4, (700, 4)).astype(np.float32)
+    [exact] = evaluate(trace(function, TensorType(x.shape)), x)
+    [got] = evaluate(trace(function, TensorType(x.shape, half)), x.astype(half.numpy))
+    assert got.dtype == half.numpy
+    np.testing.assert_allclose(got.astype(np.float32), exact, rtol=2**-7, atol=1e-6)
+
+
+def test_ops_is_an_attribute_of_the_package():
+    code = "import skdeploy.export as export; print(export.ops.gelu.__name__)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "gelu\n"

@@ -52,6 +52,14 @@ def without_composites(module):
     return module
 
 
+def interpret(module, *arrays):
+    """`main`'s results, from StableHLO's reference interpreter."""
+    without_composites(module)
+    with module.context, ir.Location.unknown():
+        inputs = [ir.DenseElementsAttr.get(array) for array in arrays]
+        return [np.array(ir.DenseElementsAttr(x)) for x in stablehlo.eval_module(module, inputs)]
+
+
 class LoadedExport:
     """An export on this CPU, called only by what its description says."""
 
