@@ -50,7 +50,7 @@ class Instruction:
 
 class Shader:
     def __init__(self, name: str, words: list[int]) -> None:
-        self.name, self.instructions = name, list(_instructions(words))
+        self.name, self.words, self.instructions = name, words, list(_instructions(words))
         self._lanes_and_bits: dict[int, tuple[int, int]] = {}
         self._storage: dict[int, int] = {}
         for each in self.instructions:

@@ -21,6 +21,7 @@ from .host import DeviceTensor
 from .kernels.cpu import cpu_kernels
 from .kernels.interface import PREFILL_CHUNK
 from .kernels.vulkan import vulkan_kernels
+from .kernels.vulkan.version import correct_spirv_versions
 from .loop import add_generate
 from .lower import PARAMETER_SCOPE, Module
 from .profile import Profile
@@ -150,6 +151,8 @@ def compile_module(
         write_archive(weights, archive, progress)
     progress("Compiling", 0, 0)
     run_compiler(module.text(), flags, folder / MODULE_FILE)
+    if profile.gpu:
+        correct_spirv_versions(folder / MODULE_FILE)
     if not external_weights:
         archive.unlink(missing_ok=True)
     return Compiled(

@@ -10,18 +10,22 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
+from benchmarks.spirv import shaders
 from skdeploy.boards.compile import compile_language_model
 from skdeploy.boards.features import host_arch
 from skdeploy.boards.kernels.vulkan import submissions
 from skdeploy.boards.profile import load_profile
 from skdeploy.boards.protocol import GENERATE, NO_STATE, Request
 from skdeploy.boards.runner import iree_runner
+from skdeploy.deploy.bundle import MODULE
 from skdeploy.export.checkpoint import Checkpoint
 from skdeploy.export.errors import SkdeployError
 from skdeploy.export.language import reference_logits
 from skdeploy.export.models import load_model
 from skdeploy.export.quantize import WeightPlan
 from tests.support import checkpoints
+from tests.support.bundles import tiny_bundle
+from tests.support.needs import need
 from tests.support.runners import input_flag, runner_command
 
 pytestmark = pytest.mark.xdist_group("vulkan-loop")
@@ -146,6 +150,18 @@ def test_what_cannot_be_bound_is_refused_at_build_time(tmp_path, changes, kernel
     model, profile = write_model(tmp_path / "model", **changes), with_limit(LIMIT)
     with pytest.raises(SkdeployError, match=f"{message}.*valhall4 can bind 0.1431 MiB"):
         compile_language_model(model, WeightPlan("f32"), [], profile, tmp_path, kernels=kernels)
+
+
+@pytest.mark.parametrize(("family", "weights"), [("llama", "f32"), ("qwen3", "q8")])
+def test_every_shader_is_valid_for_vulkan(family, weights):
+    """lavapipe runs invalid ones that a vendor's driver may refuse."""
+    need("spirv-val")
+    found = shaders(tiny_bundle(family, "valhall4", weights).folder / MODULE)
+    assert len(found) > 10
+    for shader in found:
+        command = ["spirv-val", "--target-env", "vulkan1.3", "-"]
+        done = subprocess.run(command, input=np.uint32(shader.words).tobytes(), capture_output=True)
+        assert done.returncode == 0, f"{shader.name}: {done.stderr.decode()}"
 
 
 def test_a_driver_with_other_subgroups_refuses_the_module(module):
