@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from ..export import primitives as p
 from ..export.errors import SkdeployError, TraceError
 from ..export.graph import Composite, Graph, parameters_of
+from ..export.quantize import BLOCK
 from ..export.shapes import Dim, DType, TensorType, resolve
 from ..export.tensor import Node, Tensor
 from .dispatch import Dispatch, InPlace
@@ -59,7 +60,16 @@ def check_bindings(graphs: Sequence[Graph], extents: Mapping[Dim, int], profile:
 
 def scratch_bytes(graphs: Sequence[Graph], extents: Mapping[Dim, int]) -> int:
     """An estimate: a few results are alive at once, and none is larger than the largest."""
-    return 4 * max((_bytes(x.type, extents) for x in _scratch(graphs)), default=0)
+    results = 4 * max((_bytes(x.type, extents) for x in _scratch(graphs)), default=0)
+    return results + sum(map(_widened_bytes, graphs))
+
+
+def _widened_bytes(graph: Graph) -> int:
+    """Without kernels, IREE writes quantised matrices out as f32, up to two at a time."""
+    converted = [x.operands[0] for x in _nodes([graph]) if isinstance(x.primitive, p.Convert)]
+    codes = [x.shape for x in converted if x.parameter and x.dtype == DType.I8]
+    sizes = sorted(4 * BLOCK * shape.fixed(0) * shape.fixed(1) for shape in codes)
+    return sum(sizes[-2:])
 
 
 def streamed_bytes(graphs: Sequence[Graph]) -> int:
