@@ -51,22 +51,27 @@ def runner_command(target):
     return [*emulator.launcher, emulator.runner(), f"--device={device}"], emulator.environment
 
 
-def run_module(vmfb, function, arrays, target="host", *, parameters=None):
+def run_module(vmfb, function, arrays, target="host", *, parameters=None, only=None):
     """The function's results. On "host" both runners run it, and must agree to the bit.
 
-    A function may take bf16 but not return it, since `.npy` cannot hold it.
+    `only` lists the results that matter. A function may take bf16 but not return it, since `.npy`
+    cannot hold it.
     """
+
+    def wanted(results):
+        return results if only is None else [results[index] for index in only]
+
     if parameters is None and not target.startswith("host") and load_profile(target).gpu:
-        return call_on_lavapipe(vmfb, function, arrays, target)
+        return wanted(call_on_lavapipe(vmfb, function, arrays, target))
     if target != "host":
-        return _run(vmfb, function, arrays, target, parameters)[0]
+        return wanted(_run(vmfb, function, arrays, target, parameters)[0])
     theirs, their_traces = _run(vmfb, function, arrays, "host-iree", parameters)
     ours, our_traces = _run(vmfb, function, arrays, "host-portable", parameters)
     assert our_traces == their_traces
-    for index, (a, b) in enumerate(zip(ours, theirs, strict=True)):
+    for index, (a, b) in enumerate(zip(wanted(ours), wanted(theirs), strict=True)):
         same = (a.dtype, a.shape, a.tobytes()) == (b.dtype, b.shape, b.tobytes())
         assert same, f"the runners disagree on result {index} of {function}:\n{a}\n{b}"
-    return theirs
+    return wanted(theirs)
 
 
 def input_flag(array, path):
