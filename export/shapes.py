@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any, SupportsIndex
+from typing import TYPE_CHECKING, Any, SupportsIndex
 
 import ml_dtypes
 import numpy as np
@@ -141,14 +141,15 @@ class Dim:
         terms = {atom: count // divisor for atom, count in self.terms}
         return Dim.sum_of(terms, self.offset // divisor)
 
-    def _has_no_value(self, other: Dim | float = 0) -> Any:
+    def _has_no_value(self, other: object = 0) -> Any:
         if not isinstance(other, Dim | int | float):
             return NotImplemented  # A tensor can compare itself with an extent.
         raise TraceError(
             f"The extent {self} is known only at run time; ops.size makes a tensor of it."
         )
 
-    __int__ = __float__ = __lt__ = __le__ = __gt__ = __ge__ = __pow__ = _has_no_value
+    if not TYPE_CHECKING:  # To a type checker these stay mistakes.
+        __int__ = __float__ = __lt__ = __le__ = __gt__ = __ge__ = __pow__ = _has_no_value
 
     def __repr__(self) -> str:
         parts = [str(atom) if count == 1 else f"{count}*{atom}" for atom, count in self.terms]
