@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StrictBool
 from ..boards.profile import HOST, Count, Profile, Text
 from ..boards.tomlfile import read_toml, validate
 from ..export.errors import SkdeployError
-from .bundle import Weights
+from .bundle import Manifest, Weights
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SETTINGS_FILE = Path("skdeploy.toml")
@@ -58,6 +58,25 @@ def load_settings(**flags: Any) -> Settings:
 def build_output(flag: Path | None) -> Path:
     """Where to build. The last `-o` does not count: another board's bundle may be there."""
     return flag or Path(_read_file().get("bundle", DEFAULT_BUNDLE))
+
+
+def unbuilt_keys(bundle: Path, manifest: Manifest) -> list[str]:
+    """The keys of skdeploy.toml that its own bundle was not built with."""
+    wanted = _read_file()
+    if bundle != wanted.get("bundle", DEFAULT_BUNDLE):
+        return []
+    if "model" in wanted and (folder := Path(wanted["model"]).expanduser()).is_dir():
+        wanted["model"] = str(folder.resolve())
+    if "board" in wanted:
+        wanted["board"] = Path(wanted["board"]).stem
+    built = {
+        "model": manifest.source,
+        "board": manifest.profile.name,
+        "weights": manifest.weights,
+        "external_weights": manifest.external_weights,
+        "kernels": manifest.kernels,
+    }
+    return [key for key, value in built.items() if wanted.get(key, value) != value]
 
 
 def remember(**values: str | Path | None) -> None:

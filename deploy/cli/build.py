@@ -15,7 +15,7 @@ from ..settings import (
     build_output,
     load_settings,
 )
-from .common import JsonOption, note, print_json, show_progress, try_to_remember
+from .common import JsonOption, note, open_bundle, print_json, show_progress, try_to_remember
 
 
 def command(
@@ -68,7 +68,7 @@ def open_or_build(settings: Settings) -> Bundle:
     if settings.bundle == DEFAULT_BUNDLE and not settings.bundle.exists():
         note("Nothing has been built in this folder yet.")
         return _build(settings)
-    return Bundle.open(settings.bundle)
+    return open_bundle(settings)
 
 
 def _build(settings: Settings) -> Bundle:

@@ -11,7 +11,7 @@ import typer
 
 from ...export.progress import Progress
 from ..bundle import Bundle
-from ..settings import STATE_FILE, Settings, remember
+from ..settings import SETTINGS_FILE, STATE_FILE, Settings, remember, unbuilt_keys
 
 if TYPE_CHECKING:
     from ..deployment import Deployment
@@ -77,11 +77,21 @@ def try_to_remember(**values: str | Path | None) -> None:
         )
 
 
+def open_bundle(settings: Settings) -> Bundle:
+    bundle = Bundle.open(settings.bundle)
+    if keys := unbuilt_keys(settings.bundle, bundle.manifest):
+        note(
+            f"warning: {settings.bundle} was not built with the {' and '.join(keys)} in "
+            f"{SETTINGS_FILE}. `skdeploy build` brings it up to date."
+        )
+    return bundle
+
+
 def connect_to(settings: Settings, progress: Progress, *, check: bool = True) -> "Deployment":
     """The settings' bundle on their device or, after a rollback, the release that is live."""
     from ..connection import connect
 
-    bundle = Bundle.open(settings.bundle)
+    bundle = open_bundle(settings)
     return connect(
         bundle,
         settings.device_for(bundle.manifest.profile),

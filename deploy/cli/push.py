@@ -13,6 +13,7 @@ from .common import (
     RemoteDirOption,
     RunnerOption,
     note,
+    open_bundle,
     print_json,
     show_progress,
     try_to_remember,
@@ -38,13 +39,12 @@ def command(
     """Copy a bundle to a board, test it there, and make it live."""
     from ...boards.checks import megabytes
     from ...boards.profile import HOST
-    from ..bundle import Bundle
     from ..pushing import push_all
     from ..settings import load_settings
 
     first = devices[0] if devices else None
     settings = load_settings(bundle=bundle, device=first, remote_dir=remote_dir, runner=runner)
-    opened = Bundle.open(settings.bundle)
+    opened = open_bundle(settings)
     profile = opened.manifest.profile
     if not (settings.device or profile.device or profile.name == HOST):
         raise SkdeployError(

@@ -43,7 +43,8 @@ class Link:
         self._socket = _ListeningSocket(fileno=self._dial(route[0]).detach())
         try:
             for host in route:
-                self._enter(host, accept_host_key, password)
+                # The password is the board's: a jump host must not see it.
+                self._enter(host, accept_host_key, password if host is route[-1] else None)
         except BaseException:
             self.close()
             raise

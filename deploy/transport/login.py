@@ -1,6 +1,5 @@
 """Logging in: no password, key files, the agent, then a password."""
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from functools import partial
@@ -129,9 +128,8 @@ def _load_key(file: Path, passphrase: bytes | None) -> paramiko.PKey | None:
 
 
 def _passwords(host: Host, password: str | None) -> Iterator[str]:
-    given = os.environ.get(PASSWORD_VARIABLE) if password is None else password
-    if given is not None:
-        yield given
+    if password is not None:
+        yield password
         return
     for _ in range(_PASSWORD_TRIES):
         typed = ask_secret(f"{host.user}@{host.address}'s password: ")

@@ -1,5 +1,6 @@
 """Commands on a board, over SSH. The board needs `sh` and no SFTP."""
 
+import os
 import selectors
 import threading
 from collections.abc import Iterator
@@ -8,6 +9,7 @@ from contextlib import suppress
 from ...export.errors import SkdeployError
 from .base import CHUNK_BYTES, SESSION_VARIABLE, Process, Transport
 from .link import LINK_FAILURES, Link
+from .login import PASSWORD_VARIABLE
 from .ssh_config import resolve_route
 
 _POLL_SECONDS = 0.05
@@ -113,6 +115,7 @@ class SshTransport(Transport):
     ) -> None:
         route = resolve_route(device)
         super().__init__(device, silence_seconds=route[-1].silence_seconds)
+        password = os.environ.get(PASSWORD_VARIABLE) if password is None else password
         self._link = Link(route, accept_host_key=accept_host_key, password=password)
         try:
             self.session  # noqa: B018 (starts the guard, which answers our heartbeats)

@@ -84,6 +84,15 @@ def test_a_board_behind_a_jump_host_or_a_proxy_command(new_board, client):
     assert home_of("inner") == board.home
 
 
+def test_a_jump_host_is_not_given_the_boards_password(new_board, client, monkeypatch):
+    gateway = new_board("openssh")
+    monkeypatch.setenv("SKDEPLOY_PASSWORD", PASSWORD)
+    inner = f"Host inner\n HostName 127.0.0.1\n Port {gateway.port}\n User {USER}\n"
+    client.configure(f"{ACCEPT}\n{inner} ProxyJump {gateway.device}")
+    with pytest.raises(SkdeployError, match=r"refused the login.*an empty password"):
+        home_of("inner")
+
+
 def test_default_key_files_of_each_kind(board, client):
     client.configure(ACCEPT)
     for kind in ("rsa", "ecdsa", "ed25519"):

@@ -12,6 +12,8 @@ from skdeploy.deploy.settings import (
     remember,
 )
 from skdeploy.export.errors import SkdeployError
+from tests.support.bundles import copy_of, tiny_bundle
+from tests.support.command import skdeploy
 
 
 @pytest.fixture(autouse=True)
@@ -51,6 +53,14 @@ def test_a_build_does_not_replace_the_last_named_output():
     assert build_output(None) == DEFAULT_BUNDLE
     SETTINGS_FILE.write_text('bundle = "out"')
     assert (build_output(None), build_output(Path("flag"))) == (Path("out"), Path("flag"))
+
+
+def test_a_bundle_that_the_file_no_longer_describes_gets_a_warning():
+    copy_of(tiny_bundle(), DEFAULT_BUNDLE, source=str(Path.cwd()))
+    SETTINGS_FILE.write_text('model = "."\nboard = "host"\nweights = "f32"')
+    assert "warning" not in skdeploy("run", "hi", "--max-tokens", 1).stderr
+    SETTINGS_FILE.write_text('model = "other/model"\nboard = "host"\nweights = "q4"')
+    assert "not built with the model and weights" in skdeploy("run", "hi", "--max-tokens", 1).stderr
 
 
 def test_a_bundle_in_the_home_folder():

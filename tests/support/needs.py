@@ -43,6 +43,7 @@ _PACKAGES = {
     "qemu-aarch64": "qemu-user libstdc++6-arm64-cross",
     "qemu-arm": "qemu-user",
     "qemu-x86_64": "qemu-user",
+    "spirv-val": "spirv-tools",
     "ssh-keygen": "openssh-client",
     "sshd": f"openssh-server {_SERVER_TOOLS}",
 }
