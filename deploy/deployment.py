@@ -70,8 +70,15 @@ class Deployment(Closing):
             *(f"--input={value}" for value in inputs),
             *(f"--output={value}" for value in outputs),
         ]
+        # Page faults are a third of a saved cache's loading time. Other runs leave their buffers
+        # mostly untouched, and huge pages would make those resident.
+        loads_cache = self.bundle.manifest.kind == "language" and inputs[0].startswith("@")
         return Invocation(
-            self.transport, command, folder=self.folder, measure_memory=measure_memory
+            self.transport,
+            command,
+            folder=self.folder,
+            measure_memory=measure_memory,
+            huge_pages=loads_cache,
         )
 
     def call(

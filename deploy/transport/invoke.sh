@@ -1,11 +1,11 @@
 # Runs "$@" in $folder until it ends or our stdin closes. Without a pty, nothing else stops it.
-# Given: $pipe, a free path, and $sample, the seconds between readings of peak memory, or nothing.
+# Given: $pipe, a free path; $sample, the seconds between readings of peak memory, or nothing;
+# and $tunables, settings for glibc, or nothing.
 #
 # The runner opens /dev/stdin by name, which the SSH server's own pipe may not permit, so stdin
 # is passed on through a pipe of ours.
 ulimit -c 0 2>/dev/null
-# Huge pages: a saved cache otherwise spends a third of its loading time on page faults.
-export GLIBC_TUNABLES="${GLIBC_TUNABLES-glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold=33554432}"
+[ -z "$tunables" ] || export GLIBC_TUNABLES="${GLIBC_TUNABLES-$tunables}"
 cd "$folder" && mkfifo "$pipe" || exit
 exec 3<&0
 "$@" <"$pipe" 3<&- &
