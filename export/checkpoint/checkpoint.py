@@ -1,6 +1,7 @@
 """A checkpoint folder: its settings, its tensors and its tokenizer's files."""
 
 import hashlib
+import json
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +14,7 @@ from ..primitives import Parameter
 from ..progress import Progress, silent
 from ..tensor import Tensor, apply
 from . import hub
-from .files import CONFIG, TEXT_FILES, read_json
+from .files import CONFIG, TEXT_FILES, TOKENIZER, read_json, read_start
 from .stop_tokens import read_stop_ids
 from .tensors import (
     FLOAT_TYPES,
@@ -65,6 +66,17 @@ class Checkpoint:
     def text_files(self) -> list[Path]:
         """The tokenizer, template and settings files that the host needs at run time."""
         return [path for pattern in TEXT_FILES for path in sorted(self.folder.glob(pattern))]
+
+    def copy_text_files(self, destination: Path) -> None:
+        """Copy `text_files`. The tokenizer loses its indentation, which is half of a large one."""
+        for path in self.text_files():
+            copy = destination / path.relative_to(self.folder)
+            copy.parent.mkdir(exist_ok=True)
+            if path.name == TOKENIZER:
+                compact = json.dumps(read_json(path), ensure_ascii=False, separators=(",", ":"))
+                copy.write_text(compact, encoding="utf-8", errors="backslashreplace")
+            else:
+                copy.write_bytes(read_start(path))
 
     def fingerprint(self) -> str:
         """A hash of the contents of every file that a build reads."""

@@ -7,6 +7,7 @@ from typing import Any
 from ..errors import SkdeployError
 
 CONFIG = "config.json"
+TOKENIZER = "tokenizer.json"
 ADAPTER_CONFIG = "adapter_config.json"
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
@@ -14,12 +15,11 @@ WEIGHTS_INDEX = "model.safetensors.index.json"
 # Glob patterns of what the host needs at run time to turn text or sound into ids and back.
 TEXT_FILES = (
     CONFIG,
-    "tokenizer.json",
+    TOKENIZER,
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
-    "chat_template.json",
     "additional_chat_templates/*.jinja",
     "generation_config.json",
     "preprocessor_config.json",

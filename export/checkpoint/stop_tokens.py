@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import SkdeployError
-from .files import CONFIG, read_optional_json
+from .files import CONFIG, TOKENIZER, read_optional_json
 
 # FunctionGemma hands over to the application with this token. Its documentation makes it a stop
 # token, but fine-tuned copies often lose that, and then go on to invent the tool's answer.
@@ -18,7 +18,7 @@ def read_stop_ids(folder: Path) -> tuple[int, ...]:
         _declared_name(folder / "special_tokens_map.json"),
         _FUNCTION_RESPONSE,
     }
-    vocabulary = _vocabulary(folder / "tokenizer.json")
+    vocabulary = _late_tokens(folder) | _vocabulary(folder / TOKENIZER)
     ids |= {vocabulary[name] for name in names if name in vocabulary}
     return tuple(sorted(ids))
 
@@ -39,6 +39,20 @@ def _declared_name(path: Path) -> str | None:
     if name is not None and not isinstance(name, str):
         raise SkdeployError(f"{path}: eos_token must be a token's text, not {token!r}.")
     return name
+
+
+def _late_tokens(folder: Path) -> dict[Any, int]:
+    """Tokens added for fine-tuning, which a tokenizer.json copied from the base model lacks."""
+    declared = read_optional_json(folder / "tokenizer_config.json").get("added_tokens_decoder")
+    try:
+        if declared is not None:
+            return {token["content"]: int(index) for index, token in declared.items()}
+        added = read_optional_json(folder / "added_tokens.json")
+        return {text: int(index) for text, index in added.items()}
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise SkdeployError(
+            f"The added tokens in {folder} are damaged. Save the tokenizer again."
+        ) from error
 
 
 def _vocabulary(path: Path) -> dict[Any, int]:

@@ -9,8 +9,11 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import numpy as np
 import pytest
+import tokenizers
 from safetensors.numpy import load_file, save_file
 
+from skdeploy.deploy.text.prompt import Prompter
+from skdeploy.deploy.text.tokenizer import Tokenizer
 from skdeploy.export.checkpoint import Checkpoint
 from skdeploy.export.errors import SkdeployError
 from skdeploy.export.language import reference_logits
@@ -228,6 +231,32 @@ def test_stop_tokens_come_from_every_file(folder):
     added.append({"id": 50, "content": "<start_function_response>"})
     edit_json(folder / "tokenizer.json", added_tokens=added)
     assert Checkpoint.open(folder).stop_ids == (0, 4, 7, 8, 9, 50)
+
+
+@pytest.mark.parametrize("in_settings", [True, False])
+def test_a_stop_token_that_tokenizer_json_lacks(folder, in_settings):
+    late = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).get_vocab_size()
+    declared = {late: {"content": "<done>", "special": True}} if in_settings else None
+    edit_json(folder / "tokenizer_config.json", eos_token="<done>", added_tokens_decoder=declared)
+    (folder / "added_tokens.json").write_text(json.dumps({} if in_settings else {"<done>": late}))
+    [made] = Tokenizer(folder).encode("<done>", add_special_tokens=False)
+    assert made in Checkpoint.open(folder).stop_ids
+
+
+def test_copied_text_files_are_smaller_and_give_the_same_ids(tmp_path):
+    checkpoint = Checkpoint.open(checkpoints.SMOLLM2)
+    checkpoint.copy_text_files(tmp_path)
+    original, copy = (folder / "tokenizer.json" for folder in (checkpoint.folder, tmp_path))
+    assert copy.stat().st_size < 0.7 * original.stat().st_size
+    assert json.loads(copy.read_bytes()) == json.loads(original.read_bytes())
+    case = checkpoints.reference("smollm2")[2]
+    assert Prompter(tmp_path).ids(case.prompt) == case.prompt_ids
+
+
+def test_a_template_that_is_a_git_lfs_pointer_is_not_copied(folder, tmp_path):
+    (folder / "chat_template.jinja").write_bytes(LFS_POINTER)
+    with pytest.raises(SkdeployError, match="git lfs pull"):
+        Checkpoint.open(folder).copy_text_files(tmp_path)
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "config.json", "chat_template.jinja"])
