@@ -19,6 +19,8 @@ from .protocol import Request
 TRANSCRIBE = "transcribe"
 FULL_SCALE = 1 << 23
 """Samples travel as integers, so that one tensor on stdin can hold the whole request."""
+LOUDEST = 128
+"""Samples beyond this many times full scale are clipped."""
 
 NO_STATE = "1x{width}xf32=0"
 """The runner's `--input` for each part of the state when nothing is kept."""
@@ -48,7 +50,7 @@ def encode_request(
     """`samples` start at frame `resume.kept - resume.skip`."""
     fields = vars(decoding) | vars(resume)
     fields |= {"decoding_words": decoding.words, "samples": len(samples)}
-    limit = 2**30
+    limit = LOUDEST * FULL_SCALE
     integers = np.rint(np.clip(samples * np.float32(FULL_SCALE), -limit, limit)).astype("<i4")
     header = np.array([fields[name] for name in HEADER], "<i4")
     return np.concatenate([header, np.frombuffer(decoding.encode(), "<i4"), integers])

@@ -10,17 +10,18 @@ import threading
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
-from typing import IO
+from typing import IO, cast
 
 import numpy as np
 import soundfile
 import soxr
 from numpy.typing import NDArray
 
+from ...boards.speech_protocol import LOUDEST
 from ...export.errors import SkdeployError
 from ...export.speech_usage import SAMPLE_RATE
 from ..transport.base import Closing
-from .pcm import Pipe, Samples, sniff, wav_layout
+from .pcm import LONGEST_END_TAG, Pipe, Samples, sniff, wav_layout
 
 Audio = str | Path | IO[bytes] | NDArray[np.floating] | Iterable[NDArray[np.floating]]
 """A file; a binary stream; 16 kHz mono samples from -1 to 1; or such blocks as they are heard."""
@@ -28,7 +29,6 @@ Audio = str | Path | IO[bytes] | NDArray[np.floating] | Iterable[NDArray[np.floa
 _BLOCK_FRAMES = 1 << 14
 _RATES = range(1000, 768_001)
 _MOST_WAITING_SAMPLES = 60 * SAMPLE_RATE
-_LONGEST_END_TAG = 1 << 12
 _CONVERT = "WAV, FLAC, OGG and MP3 can be read. Convert others with `ffmpeg -i INPUT output.wav`."
 _REPAIR = "Repair it with `ffmpeg -i INPUT output.wav`."
 
@@ -92,12 +92,15 @@ class Source(Closing):
     def _open(self, audio: Audio) -> Iterator[Samples]:
         if isinstance(audio, str | Path):
             return self._open_path(Path(audio).expanduser())
-        if isinstance(audio, io.IOBase):
-            return self._open_stream(audio, "The audio stream")
+        if isinstance(audio, io.TextIOBase):
+            raise SkdeployError("The audio stream is in text mode. Use 'rb', or sys.stdin.buffer.")
+        if hasattr(audio, "read"):  # tempfile's files are not an IOBase.
+            return self._open_stream(cast(IO[bytes], audio), "The audio stream")
         if isinstance(audio, np.ndarray):
             return iter([_checked_array(audio)])
         self.live = True
-        return map(_checked_array, audio)
+        # A recorder may fill the same array again while this block waits its turn.
+        return (_checked_array(block).copy() for block in audio)
 
     def _open_path(self, path: Path) -> Iterator[Samples]:
         try:
@@ -112,16 +115,16 @@ class Source(Closing):
             return self._open_stream(file, str(path))
         return _read_stored(file, str(path))
 
-    def _open_stream(self, stream: io.IOBase, name: str) -> Iterator[Samples]:
+    def _open_stream(self, stream: IO[bytes], name: str) -> Iterator[Samples]:
         if stream.isatty():
             raise SkdeployError(
                 "No audio is piped in. Try: arecord -f S16_LE -r 16000 | skdeploy run --audio -"
             )
         self.live = not _is_stored(stream)
-        return _read_stream(Pipe(stream), name)
+        return _read_stream(Pipe(stream, live=self.live), name)
 
 
-def _is_stored(stream: io.IOBase) -> bool:
+def _is_stored(stream: IO[bytes]) -> bool:
     try:
         return stat.S_ISREG(os.fstat(stream.fileno()).st_mode)
     except OSError:
@@ -136,18 +139,24 @@ def _checked_array(block: object) -> Samples:
         raise SkdeployError(
             f"Samples must be a vector of floats from -1 to 1, at 16 kHz, not {found}."
         )
-    return _finite(block.astype(np.float32, copy=False), "The audio")
+    return _in_range(block.astype(np.float32, copy=False), "The audio")
 
 
-def _finite(block: Samples, name: str) -> Samples:
-    if not np.isfinite(block).all():
+def _in_range(block: Samples, name: str) -> Samples:
+    peak = max(block.max(initial=0), -block.min(initial=0))
+    if not np.isfinite(peak):
         raise SkdeployError(f"{name} holds samples that are NaN or infinite, so it is damaged.")
+    if peak > LOUDEST:
+        raise SkdeployError(
+            f"{name} has a sample of size {peak:.0f}, but floats must be from -1 to 1. "
+            "Divide 16-bit values by 32768."
+        )
     return block
 
 
 def _read_stream(pipe: Pipe, name: str) -> Iterator[Samples]:
     if layout := sniff(pipe, name):
-        yield from _converted(layout.blocks(pipe), layout.rate, name)
+        yield from _converted(layout.blocks(pipe, name), layout.rate, name)
         return
     # A compressed format needs a file that can be sought in.
     with tempfile.TemporaryFile() as file:
@@ -156,10 +165,10 @@ def _read_stream(pipe: Pipe, name: str) -> Iterator[Samples]:
         yield from _read_file(file, name)
 
 
-def _read_stored(file: io.FileIO, name: str) -> Iterator[Samples]:
+def _read_stored(file: IO[bytes], name: str) -> Iterator[Samples]:
     # libsndfile finds nothing in a WAV whose recorder never went back to write its length.
     if layout := wav_layout(pipe := Pipe(file)):
-        return _converted(layout.blocks(pipe), layout.rate, name)
+        return _converted(layout.blocks(pipe, name), layout.rate, name)
     file.seek(0)
     return _read_file(file, name)
 
@@ -180,7 +189,7 @@ def _read_file(file: IO[bytes], name: str) -> Iterator[Samples]:
     with sound:
         yield from _converted(_file_blocks(sound, name), sound.samplerate, name)
         unread = os.fstat(file.fileno()).st_size - os.lseek(file.fileno(), 0, os.SEEK_CUR)
-        if sound.format in ("MP3", "OGG") and unread > _LONGEST_END_TAG:
+        if sound.format in ("MP3", "OGG") and unread > LONGEST_END_TAG:
             raise SkdeployError(
                 f"{name} goes on past the {sound.frames / sound.samplerate:.1f} s that its header "
                 f"gives: it is several files joined, or was written to a pipe. {_REPAIR}"
@@ -205,7 +214,7 @@ def _converted(blocks: Iterable[Samples], rate: int, name: str) -> Iterator[Samp
     """From [frames, channels] at `rate`."""
     if rate not in _RATES:
         raise SkdeployError(f"{name} claims {rate} samples a second, so its header is damaged.")
-    mono = (_finite(block.mean(axis=1), name) for block in blocks)
+    mono = (_in_range(block.mean(axis=1), name) for block in blocks)
     if rate == SAMPLE_RATE:
         yield from mono
         return

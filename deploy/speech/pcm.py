@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import IO
 
 import numpy as np
 import soundfile
@@ -22,6 +22,9 @@ _SNIFFED_BYTES = 1 << 11
 _LONGEST_HEADER = 1 << 20
 # Recorders cannot go back in a pipe to write the length, so they claim none, or about 2 GiB.
 _TRUSTED_LENGTHS = range(1, 0x7F00_0000)
+LONGEST_END_TAG = 1 << 12
+"""More bytes than this after a recording's stated end are taken for lost audio."""
+_CHUNK = re.compile(rb"(?!RIFF)\w[\w ]{3}(....)", re.DOTALL)
 _SAMPLE_BYTES = {
     **{"PCM_U8": 1, "ULAW": 1, "ALAW": 1, "PCM_16": 2},
     **{"PCM_24": 3, "PCM_32": 4, "FLOAT": 4, "DOUBLE": 8},
@@ -37,12 +40,11 @@ _TEXT = re.compile(rb"[\t\n\r -~\x80-\xf4]{16,}")
 class Pipe:
     """Gives what has arrived without waiting for more, and can look ahead."""
 
-    def __init__(self, stream: io.IOBase) -> None:
+    def __init__(self, stream: IO[bytes], *, live: bool = False) -> None:
         self._ahead = b""
+        self._read: Callable[[int], bytes] = getattr(stream, "read1", stream.read)
         # A thread that waits in stdin's buffered reader would abort Python's exit.
-        raw: Any = getattr(stream, "raw", stream)
-        self._read: Callable[[int], bytes] = getattr(raw, "read1", raw.read)
-        if isinstance(raw, io.FileIO):
+        if live and isinstance(raw := getattr(stream, "raw", stream), io.FileIO):
             self._read = partial(os.read, raw.fileno())
 
     def peek(self, count: int) -> bytes:
@@ -65,7 +67,7 @@ class Layout:
     length: int | None = None
     """In bytes; None for all that comes."""
 
-    def blocks(self, pipe: Pipe) -> Iterator[Samples]:
+    def blocks(self, pipe: Pipe, name: str) -> Iterator[Samples]:
         """[frames, channels], as they arrive."""
         frame, left = self.channels * _SAMPLE_BYTES[self.subtype], self.length or np.inf
         data = b""
@@ -75,11 +77,30 @@ class Layout:
             if whole:
                 yield self._decode(data[:whole])
             data = data[whole:]
+        if self.length and _holds_more_sound(pipe, padding=self.length % 2):
+            raise SkdeployError(
+                f"{name} goes on past the {self.length / frame / self.rate:.1f} s that its header "
+                "gives: it is several files joined, or its recorder was interrupted. "
+                "Repair it with `ffmpeg -ignore_length 1 -i INPUT output.wav`."
+            )
 
     def _decode(self, data: bytes) -> Samples:
         layout = self.rate, self.channels, self.subtype, "LITTLE", "RAW"
         with soundfile.SoundFile(io.BytesIO(data), "r", *layout) as sound:
             return np.asarray(sound.read(dtype="float32", always_2d=True))
+
+
+def _holds_more_sound(pipe: Pipe, *, padding: int) -> bool:
+    """Whether more than chunks and tags follow a WAV's data."""
+    pipe.read(padding if pipe.peek(1) == b"\0" else 0)
+    while chunk := _CHUNK.match(pipe.peek(8)):
+        size = int.from_bytes(chunk[1], "little")
+        left = 8 + size + size % 2
+        while left and (skipped := len(pipe.read(left))):
+            left -= skipped
+        if left > 1:  # Samples that happened to look like a chunk.
+            return size - left > LONGEST_END_TAG
+    return len(pipe.peek(LONGEST_END_TAG + 1)) > LONGEST_END_TAG
 
 
 def sniff(pipe: Pipe, name: str) -> Layout | None:

@@ -2,6 +2,8 @@
 
 import io
 import struct
+import tempfile
+import threading
 import tracemalloc
 
 import numpy as np
@@ -95,6 +97,35 @@ def test_a_wav_whose_recorder_never_wrote_its_length_is_read_to_the_end(length, 
 def test_a_wav_s_other_chunks_are_not_sound(given):
     wav, note = encode(SOUND, "WAV"), b"note" + struct.pack("<I", 3001) + b"x" * 3002
     assert (read(given(wav[:36] + note + wav[36:] + note)) == SOUND).all()
+    cover = b"id3 " + struct.pack("<I", 90_001) + bytes(90_002)
+    odd = encode(SOUND[:-1], "WAV", "PCM_U8")
+    assert len(read(given(odd + cover + cover + b"TAG".ljust(128)))) == len(SOUND) - 1
+
+
+def test_an_open_file_is_read_from_its_position_whatever_it_has_buffered():
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(encode(SOUND, "WAV"))
+        file.seek(0)
+        assert np.array_equal(read(file), SOUND)
+        with open(file.name, "rb") as sniffed:
+            assert sniffed.read(4) == b"RIFF"
+            sniffed.seek(0)
+            assert np.array_equal(read(sniffed), SOUND)
+
+
+def test_a_recorder_may_reuse_its_array():
+    recorded = threading.Event()
+
+    def microphone():
+        buffer = np.empty(RATE, np.float32)
+        for second in SOUND.reshape(-1, RATE):
+            buffer[:] = second
+            yield buffer
+        recorded.set()
+
+    with Source(microphone()) as source:
+        blocks = [block.copy() for block in source if recorded.wait(120)]
+    assert np.array_equal(np.concatenate(blocks), SOUND)
 
 
 def test_a_flac_of_unknown_length_is_read_to_the_end(given):
@@ -125,6 +156,11 @@ def test_raw_pcm_comes_from_a_pipe_or_a_file_that_is_named_so(tmp_path):
         (lambda: encode(SOUND, "FLAC")[:50_000], r"damaged after \d\.\d s"),
         (lambda: encode(SOUND * np.nan, "WAV", "FLOAT"), "NaN"),
         (lambda: encode(SOUND, "WAV", rate=5), "5 samples a second"),
+        (lambda: encode(SOUND * 32768, "WAV", "FLOAT"), "from -1 to 1"),
+        (lambda: encode(SOUND, "WAV") * 2, "past the 5.0 s"),
+        (lambda: encode(SOUND, "WAV") + encode(SOUND, "RAW", "PCM_16"), "past the 5.0 s"),
+        (lambda: encode(SOUND, "WAV") + b"luck" * 9000, "past the 5.0 s"),
+        (lambda: encode(SOUND, "FLAC") * 2, "past the 5.0 s|damaged after"),
         (lambda: encode(SOUND, "OGG") * 2, "past the 5.0 s"),
         (lambda: encode(SOUND, "MP3") * 2, "past the 5.0 s"),
     ],
@@ -142,6 +178,8 @@ def test_a_bad_path_or_array_is_refused(tmp_path):
         (tmp_path / "empty.wav", "is empty"),
         (np.zeros(100, np.int16), r"int16\[100\]"),
         (np.zeros((100, 2)), r"float64\[100, 2\]"),
+        (SOUND * 32768, "Divide 16-bit values"),
+        (io.StringIO(), "text mode"),
         (encode(SOUND, "WAV"), "vector of floats"),
     ]:
         with pytest.raises(SkdeployError, match=message):
