@@ -116,6 +116,7 @@ class DecoderSettings(Settings, frozen=True):
     rope_theta: Positive = 10_000.0
     rope_scaling: Rope | None = None
     rope_parameters: Rope | None = None
+    original_max_position_embeddings: Count | None = None  # Wins over the one in those.
 
     partial_rotary_factor: WholeHead = 1.0
     rope_interleaved: Unsupported = None
@@ -166,6 +167,8 @@ class DecoderSettings(Settings, frozen=True):
 
     def frequencies(self, layer: int) -> NDArray[np.float32]:
         rope = self.rope_scaling or self.rope_parameters or Rope()
+        if original := self.original_max_position_embeddings:
+            rope = rope.model_copy(update={"original_max_position_embeddings": original})
         return rope.frequencies(self.head_size, self.rope_theta, self.max_position_embeddings)
 
 

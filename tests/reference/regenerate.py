@@ -39,6 +39,7 @@ VARIANTS = [
     ("llama", {"attention_bias": True, "mlp_bias": True, "hidden_act": "gelu"}),
     ("llama", {"rope_scaling": {"type": "linear", "factor": 4.0}, "tie_word_embeddings": True}),
     ("llama", {"rope_scaling": None, "head_dim": None, "sliding_window": None}),
+    ("llama", {"original_max_position_embeddings": 16}),
     ("qwen2", {"use_sliding_window": False}),
     ("qwen2", {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 9}),
     ("qwen3", {"attention_bias": True, "tie_word_embeddings": False, "rope_theta": 7.0}),
