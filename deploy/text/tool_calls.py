@@ -68,6 +68,8 @@ _FORMATS = {
 _OPENER = re.compile("|".join(_FORMATS))
 # Llama 3 has no markers: the whole reply is the call.
 _BARE_CALL = re.compile(r'\s*\{\s*"(?:name|type)"\s*:.*"parameters"', re.DOTALL)
+# Qwen 3 opens with its reasoning, where it may draft calls that it then decides against.
+_REASONING = re.compile(r"\s*<think>.*?(?:</think>|\Z)", re.DOTALL)
 
 MARKERS = frozenset([*_FORMATS, *(f.closer for f in _FORMATS.values()), function_gemma.ESCAPE])
 """Kept in the text even where a tokenizer calls them special."""
@@ -93,11 +95,16 @@ def settled_length(reply: str) -> int:
     """How much of an unfinished reply is text, whatever follows."""
     if reply.lstrip()[:1] in ("", "{"):
         return 0
-    if opener := _OPENER.search(reply):
+    if opener := _OPENER.search(reply, _reasoning_length(reply)):
         return opener.start()
     start = reply.rfind("<")
     may_open = start >= 0 and any(marker.startswith(reply[start:]) for marker in _FORMATS)
     return start if may_open else len(reply)
+
+
+def _reasoning_length(reply: str) -> int:
+    reasoning = _REASONING.match(reply)
+    return reasoning.end() if reasoning else 0
 
 
 def _check_call(name: str, arguments: dict[str, Any], names: Collection[str]) -> ToolCall:
@@ -112,10 +119,11 @@ def _pieces(reply: str) -> list[tuple[str, _Parser | None]]:
     if _BARE_CALL.match(reply):
         return [(reply, _parse_json_call)]
     pieces: list[tuple[str, _Parser | None]] = []
-    while opener := _OPENER.search(reply):
+    start = _reasoning_length(reply)
+    while opener := _OPENER.search(reply, start):
         end = _end_of_call(reply, opener)
         pieces += [(reply[: opener.start()], None), (reply[opener.start() : end], _parse_marked)]
-        reply = reply[end:]
+        reply, start = reply[end:], 0
     return [*pieces, (reply, None)]
 
 

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from skdeploy.deploy.text.prompt import Prompter
-from skdeploy.deploy.text.tool_calls import ToolCall, parse_reply, settled_length
+from skdeploy.deploy.text.tool_calls import ParsedReply, ToolCall, parse_reply, settled_length
 from skdeploy.deploy.text.tools import load_tools
 from skdeploy.export.errors import SkdeployError
 from tests.support import text_cases
@@ -78,6 +78,15 @@ def test_good_calls_survive_beside_text_and_a_bad_one():
     assert parsed.text == f"Sure. {bad}"
 
 
+def test_a_call_drafted_while_reasoning_is_only_text():
+    draft = "<think>\nPerhaps " + tagged('{"name": "set_light"}') + ", in <tool_call> tags."
+    assert parse_reply(draft, NAMES) == ParsedReply(draft)
+    assert settled_length(draft) == len(draft)
+    text = draft + " No.</think>\n\n"
+    reply = text + tagged('{"name": "get_time"}')
+    assert parse_reply(reply, NAMES) == ParsedReply(text, (ToolCall("get_time", {}),))
+
+
 def test_ordinary_json_is_not_a_call():
     parsed = parse_reply('{"name": "Ada", "born": 1815}', NAMES)
     assert (parsed.calls, parsed.malformed) == ((), ())
@@ -105,7 +114,7 @@ def test_what_a_template_writes_is_parsed_back(name, tmp_path):
 def test_streamed_text_is_never_taken_back():
     seeded = random.Random(0)
     parts = ["Hi", " ", "\n", "<", "{", "<tool_call>", "</tool_call>", gemma("call:get_time{}")]
-    parts.append('{"name": "get_time", "parameters": {}}')
+    parts += ['{"name": "get_time", "parameters": {}}', "<think>", "</think>"]
     for _ in range(300):
         reply = "".join(seeded.choices(parts, k=4))
         lengths = [settled_length(reply[:end]) for end in range(len(reply) + 1)]
