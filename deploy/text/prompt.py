@@ -1,6 +1,8 @@
 """From a prompt or a conversation to token ids."""
 
 from collections.abc import Sequence
+from contextlib import suppress
+from itertools import product
 from pathlib import Path
 
 from ...export.errors import SkdeployError
@@ -62,15 +64,18 @@ class Prompter:
         return self.tokenizer.encode(text, add_special_tokens=False)
 
     def known_ids(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> list[int]:
-        """The ids that the next prompt will start with, whatever the user says."""
-        try:
-            first, *others = (
-                self.conversation_ids([*messages, {"role": "user", "content": probe}], tools)
-                for probe in _PROBES
-            )
-        except SkdeployError:  # Some templates allow only a tool's result after a call.
+        """The ids that the next prompt will start with, whatever the user or a tool says."""
+        speakers = [{"role": "user"}]
+        if messages and messages[-1].get("tool_calls"):
+            speakers.append({"role": "tool", "name": "any"})
+        prompts = []
+        for speaker, probe in product(speakers, _PROBES):
+            with suppress(SkdeployError):  # Some templates allow only a tool's result after a call.
+                turn = speaker | {"content": probe}
+                prompts.append(self.conversation_ids([*messages, turn], tools))
+        if not prompts:
             return []
-        return first[: min(common_length(first, other) for other in others)]
+        return prompts[0][: min(common_length(prompts[0], other) for other in prompts)]
 
 
 def _names_all(messages: Sequence[Message], tools: Sequence[Tool]) -> bool:

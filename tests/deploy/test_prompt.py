@@ -70,6 +70,15 @@ def test_known_ids_open_every_prompt_and_cover_the_tools(load, name):
     assert ("get_time" if tools else "Be brief.") in prompter.tokenizer.decode(known)
 
 
+@pytest.mark.parametrize("name", ["function_gemma", "qwen2", "llama3"])
+def test_known_ids_after_a_call_open_its_result_too(load, name):
+    prompter, ([*asked, result], _) = load(name), text_cases.CONVERSATIONS["tool result"]
+    known = prompter.known_ids(asked, TOOLS)
+    for turn in (result, {"role": "user", "content": "Never mind."}):
+        assert prompter.conversation_ids([*asked, turn], TOOLS)[: len(known)] == known
+    assert "Küche" in prompter.tokenizer.decode(known)
+
+
 def streamed(tokenizer, ids):
     detokenizer = Detokenizer(tokenizer)
     return [*map(detokenizer.add, ids), detokenizer.finish()]
