@@ -1,7 +1,9 @@
 """`skdeploy run`: answer a prompt, chat, or transcribe."""
 
+import fcntl
 import io
 import sys
+import termios
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -131,7 +133,20 @@ def _choose_prompt(argument: str | None, *, raw: bool) -> str | None:
     prompt = _read_stdin(raw=raw) if argument is None else argument
     if not prompt:
         raise SkdeployError('The prompt is empty. Give one as `skdeploy run "Hello"` or on stdin.')
+    if argument is not None and _has_piped_text():
+        note(
+            "warning: the text on stdin is not read, because a prompt was given. To use both, "
+            "pipe the text and give the instruction as --system."
+        )
     return prompt
+
+
+def _has_piped_text() -> bool:
+    """Reads nothing, since stdin may belong to the script that calls us, and never waits."""
+    try:
+        return not sys.stdin.isatty() and any(fcntl.ioctl(sys.stdin, termios.FIONREAD, bytes(4)))
+    except (AttributeError, OSError):  # It is closed, or is /dev/null.
+        return False
 
 
 def _read_stdin(*, raw: bool) -> str:

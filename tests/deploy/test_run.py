@@ -49,7 +49,8 @@ def run(monkeypatch, capsys):
     monkeypatch.setattr(signal, "signal", lambda number, handler: None)
 
     def run(*arguments, stdin=b"", status=0):
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
+        source = io.BytesIO(stdin) if isinstance(stdin, bytes) else stdin
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(source))
         with pytest.raises(SystemExit) as ending:
             main(command(*arguments)[len(SKDEPLOY) :])
         printed, said = capsys.readouterr()
@@ -136,6 +137,17 @@ def test_a_piped_prompt_saved_on_windows(run, flags, expected):
     printed, _ = run("--json", *flags, stdin="a\r\né\r\n".encode("utf-8-sig"))
     prompter = Prompter(scripted_bundle().folder)
     assert json.loads(printed)["prompt_ids"] == prompter.ids(expected, raw=bool(flags))
+
+
+@pytest.mark.parametrize("piped", [b"My notes", b""])
+def test_piped_text_beside_a_prompt_is_left_unread_with_a_warning(run, piped):
+    reading, writing = os.pipe()
+    os.write(writing, piped)
+    with open(reading, "rb") as stdin:
+        printed, said = run("2", stdin=stdin)
+        os.close(writing)
+        assert (printed, stdin.read()) == ("Bye\n", piped)
+    assert ("stdin is not read" in said) == bool(piped)
 
 
 def test_tool_calls_as_json_and_as_lines(run):
