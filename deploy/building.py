@@ -127,7 +127,8 @@ def build_functions(
             external_weights=external_weights,
             progress=progress,
         )
-        return Contents(kind="function", compiled=compiled)
+        inputs = {name: [x.type.describe() for x in g.inputs] for name, g in graphs.items()}
+        return Contents(kind="function", compiled=compiled, details={"inputs": inputs})
 
     return _write(output, recipe, assemble, model=name)
 

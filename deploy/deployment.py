@@ -85,6 +85,7 @@ class Deployment(Closing):
         self, function: str, arrays: Sequence[NDArray[Any]], *, threads: int | None = None
     ) -> list[NDArray[Any]]:
         """Run one of the bundle's functions on `arrays`, and fetch all its results."""
+        self._check_inputs(function, arrays)
         stem = f"{self.scratch_dir}/{secrets.token_hex(6)}"
         inputs = [f"{stem}.in{index}.npy" for index in range(len(arrays))]
         outputs = [f"{stem}.out{index}.npy" for index in range(self._result_count(function))]
@@ -110,6 +111,14 @@ class Deployment(Closing):
             read_manifest(self.bundle.folder).id != self.bundle.manifest.id
         ):
             raise SkdeployError(f"{self.bundle.folder} was built again while in use. Start anew.")
+
+    def _check_inputs(self, function: str, arrays: Sequence[NDArray[Any]]) -> None:
+        """The module would read out of bounds where two inputs disagree on an extent."""
+        if described := self.bundle.manifest.details.get("inputs", {}).get(function):
+            from ..export.evaluation import bind_dims  # Text runs need not load the tracer.
+            from ..export.shapes import TensorType
+
+            bind_dims([*map(TensorType.described, described)], [*map(np.asarray, arrays)])
 
     def _result_count(self, function: str) -> int:
         entries = self.bundle.manifest.entries

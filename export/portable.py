@@ -12,7 +12,7 @@ from .graph import Graph, parameters_of
 from .primitives import Parameter
 from .progress import Progress, silent
 from .quantize import WeightFormat, WeightPlan
-from .shapes import Dim, TensorType
+from .shapes import TensorType
 from .stablehlo import Entry, ModuleWriter, Policy
 from .stored import store_matrices
 from .tensor import Tensor
@@ -110,8 +110,7 @@ def _named(entries: Entries) -> dict[str, Entry]:
 
 def _describe(entries: Mapping[str, Entry], plan: WeightPlan, files: Exported) -> object:
     def typed(name: str, type_: TensorType) -> dict[str, object]:
-        shape = [str(extent) if isinstance(extent, Dim) else extent for extent in type_.shape]
-        return {"name": name, "dtype": type_.dtype.value, "shape": shape}
+        return {"name": name} | type_.describe()
 
     def side(names: Mapping[str, str], tensors: Collection[Tensor]) -> list[object]:
         pairs = zip(names.items(), tensors, strict=True)

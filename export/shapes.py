@@ -248,6 +248,16 @@ class TensorType:
     def nbytes(self) -> int:
         return self.shape.volume * self.dtype.numpy.itemsize
 
+    def describe(self) -> dict[str, Any]:
+        """For JSON, with each dynamic extent by name."""
+        shape = [str(extent) if isinstance(extent, Dim) else extent for extent in self.shape]
+        return {"dtype": self.dtype.value, "shape": shape}
+
+    @classmethod
+    def described(cls, description: Mapping[str, Any]) -> TensorType:
+        shape = [Dim(e) if isinstance(e, str) else e for e in description["shape"]]
+        return cls(shape, DType(description["dtype"]))
+
     def __str__(self) -> str:
         extents = ["?" if isinstance(extent, Dim) else str(extent) for extent in self.shape]
         return f"tensor<{'x'.join([*extents, self.dtype.value])}>"

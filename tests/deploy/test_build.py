@@ -184,11 +184,14 @@ def test_functions_are_built_tested_and_called(tmp_path):
     matrix = np.random.RandomState(0).standard_normal((5, 40)).astype(np.float32)
     rows = TensorType([Dim("rows"), 40])
     graphs = {"project": trace(lambda x: ops.linear(x, weight("matrix", matrix)), rows)}
+    graphs["add"] = trace(lambda a, b: a + b, rows, rows)
     with pytest.raises(SkdeployError, match=r"(?s)do not suit project.*examples="):
         build_functions(graphs, output=tmp_path / "out", examples={"project": [np.zeros(3)]})
     bundle = build_functions(graphs, output=tmp_path / "out")
     x = np.ones((3, 40), np.float32)
     with connect(bundle) as deployment:
         np.testing.assert_allclose(deployment.call("project", [x])[0], x @ matrix.T, rtol=1e-4)
+        with pytest.raises(SkdeployError, match="Input 1 must be"):
+            deployment.call("add", [x, x[:2]])
     timed = skdeploy("bench", "--bundle", bundle.folder, "--repeats", 1, "--json", cwd=tmp_path)
     assert json.loads(timed.stdout)["project_call_s"] > 0
