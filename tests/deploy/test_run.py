@@ -143,7 +143,7 @@ def test_a_piped_prompt_saved_on_windows(run, flags, expected):
 def test_piped_text_beside_a_prompt_is_left_unread_with_a_warning(run, piped):
     reading, writing = os.pipe()
     os.write(writing, piped)
-    with open(reading, "rb") as stdin:
+    with os.fdopen(reading, "rb") as stdin:
         printed, said = run("2", stdin=stdin)
         os.close(writing)
         assert (printed, stdin.read()) == ("Bye\n", piped)
