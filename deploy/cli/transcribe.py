@@ -7,6 +7,7 @@ from typing import Any
 
 from rich.cells import cell_len
 
+from ...export.errors import SkdeployError
 from ..deployment import Deployment
 from ..reply import Token
 from ..speech.transcript import Partial, Segment, Transcript
@@ -27,6 +28,8 @@ def run_audio(
     threads: int | None,
 ) -> None:
     """`audio` is a path, or `-` for stdin."""
+    if audio == "-" and sys.stdin is None:
+        raise SkdeployError("stdin is closed, so `--audio -` has nothing to read.")
     show = _show_json if as_json else _TextDisplay().show
     with Transcription(
         deployment,
@@ -36,17 +39,20 @@ def run_audio(
         partials=stream,
         threads=threads,
     ) as transcription:
-        for event in transcription:
-            if stream:
-                show(event)
-            elif isinstance(event, Segment) and event.text and not as_json:
-                # Whole lines need not wait: live audio ends only with Ctrl-C.
-                print(event.text, flush=True)
-            if isinstance(event, Segment) and event.finish_reason == "length" and not max_tokens:
-                note(
-                    f"The text for {event.start_s:.1f} to {event.end_s:.1f} s was cut off: it is "
-                    "longer than speech can be, and may repeat. --max-tokens sets the limit."
-                )
+        try:
+            for event in transcription:
+                if stream:
+                    show(event)
+                elif isinstance(event, Segment) and event.text and not as_json:
+                    # Whole lines need not wait: live audio ends only with Ctrl-C.
+                    print(event.text, flush=True)
+                if isinstance(event, Segment) and not max_tokens:
+                    _note_if_cut_off(event)
+        except KeyboardInterrupt:
+            transcription.close()
+            if as_json:
+                print_json(_as_json(transcription.result()))
+            raise
         transcript = transcription.result()
     if as_json:
         print_json(_as_json(transcript))
@@ -55,6 +61,14 @@ def run_audio(
     else:
         speed = transcript.real_time_factor
         note(f"{transcript.audio_s:.1f} s of audio, real-time factor {speed:.3f}")
+
+
+def _note_if_cut_off(segment: Segment) -> None:
+    if segment.finish_reason == "length":
+        note(
+            f"The text for {segment.start_s:.1f} to {segment.end_s:.1f} s was cut off: it is "
+            "longer than speech can be, and may repeat. --max-tokens sets the limit."
+        )
 
 
 def _as_json(transcript: Transcript) -> dict[str, Any]:

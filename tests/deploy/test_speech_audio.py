@@ -5,6 +5,7 @@ import struct
 import tempfile
 import threading
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -107,7 +108,7 @@ def test_an_open_file_is_read_from_its_position_whatever_it_has_buffered():
         file.write(encode(SOUND, "WAV"))
         file.seek(0)
         assert np.array_equal(read(file), SOUND)
-        with open(file.name, "rb") as sniffed:
+        with Path(file.name).open("rb") as sniffed:
             assert sniffed.read(4) == b"RIFF"
             sniffed.seek(0)
             assert np.array_equal(read(sniffed), SOUND)

@@ -2,6 +2,7 @@
 
 import json
 import math
+import signal
 import subprocess
 import threading
 
@@ -171,17 +172,24 @@ def test_run_streams_a_file_as_text_or_json(tmp_path):
 def test_run_explains_silence_and_a_file_that_is_not_audio(tmp_path):
     quiet = skdeploy(*run(WHISPER), "--audio", "-")
     assert quiet.stdout == "" and "No speech was heard" in quiet.stderr
+    closing = ["sh", "-c", 'exec "$@" <&-', "sh", *SKDEPLOY, *run(WHISPER), "--audio", "-"]
+    assert "stdin is closed" in subprocess.run(closing, capture_output=True, text=True).stderr
     (tmp_path / "notes.wav").write_text("Not a recording.")
     refused = skdeploy(*run(WHISPER), "--audio", tmp_path / "notes.wav", status=1)
     assert "notes.wav is not audio" in refused.stderr
 
 
-@pytest.mark.parametrize("family", speech.FAMILIES)
-def test_live_stdin_is_answered_before_it_ends(family, request):
+@pytest.mark.parametrize(("family", "status"), [(WHISPER, 130), (MOONSHINE, 0)])
+def test_live_stdin_is_answered_before_it_ends_or_is_interrupted(family, status, request):
     command = [*SKDEPLOY, *run(family), "--audio", "-", "--stream", "--json", "--max-tokens", "5"]
     sound = np.concatenate([babble(RATE), silence(1.5)])
     pcm = (sound * 32768).astype("<i2").tobytes()
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+    with subprocess.Popen(
+        command,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
         watchdog = threading.Timer(300, process.kill)
         watchdog.start()
         request.addfinalizer(watchdog.cancel)
@@ -193,10 +201,13 @@ def test_live_stdin_is_answered_before_it_ends(family, request):
         process.stdin.write(pcm[2 * RATE :])
         process.stdin.flush()
         segment = next(event["segment"] for event in events if "segment" in event)
-        process.stdin.close()
+        if status:
+            process.send_signal(signal.SIGINT)
+        else:
+            process.stdin.close()
         *_, result = events
-    assert process.returncode == 0
-    assert (result["segments"], result["audio_s"]) == ([segment], 2.5)
+    assert (process.returncode, result["segments"]) == (status, [segment])
+    assert (segment["end_s"] if status else 2.5) <= result["audio_s"] <= 2.5
     with connect(tiny_bundle(family)) as deployment:
         piece = sound[: round(segment["end_s"] * RATE)]
         assert transcribe(deployment, piece, max_tokens=5).token_ids == segment["token_ids"]
