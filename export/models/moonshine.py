@@ -16,6 +16,7 @@ from .layers import ACTIVATIONS, Linear, Scope
 from .moonshine_encoder import Encoder, EncoderSettings
 from .settings import Activation, Count, Positive, Rope, Settings, Unsupported
 from .speech_layers import (
+    Greedy,
     LayerNorm,
     Projections,
     feature_settings,
@@ -69,12 +70,11 @@ class Features(Settings, frozen=True):
     do_normalize: Unsupported = None
 
 
-class Generation(Settings, frozen=True):
+class Generation(Greedy, frozen=True):
     bos_token_id: Annotated[int, Field(ge=0)] = 1
     decoder_start_token_id: Annotated[int, Field(ge=0)] | None = None
     suppress_tokens: Unsupported = None
     begin_suppress_tokens: Unsupported = None
-    bad_words_ids: Unsupported = None
 
 
 class GatedMLP:

@@ -1,8 +1,8 @@
 """The layers and settings that the speech families share."""
 
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
-from pydantic import ValidationError
+from pydantic import BeforeValidator, ValidationError
 
 from .. import ops
 from ..checkpoint import Checkpoint
@@ -11,7 +11,7 @@ from ..errors import SkdeployError
 from ..language import AttentionSpec
 from ..tensor import Tensor
 from .layers import ACTIVATIONS, Linear, Scope
-from .settings import Activation, Settings
+from .settings import Activation, Settings, Unsupported
 
 GENERATION = "generation_config.json"
 PREPROCESSOR = "preprocessor_config.json"
@@ -20,6 +20,17 @@ _EMBEDDING = "model.decoder.embed_tokens.weight"
 _HEAD = "proj_out.weight"
 
 S = TypeVar("S", bound=Settings)
+
+
+class Greedy(Settings, frozen=True):
+    """The generation settings with which transformers' greedy search would choose other tokens."""
+
+    bad_words_ids: Unsupported = None
+    sequence_bias: Unsupported = None
+    no_repeat_ngram_size: Unsupported = None
+    min_length: Unsupported = None
+    min_new_tokens: Unsupported = None
+    repetition_penalty: Annotated[Unsupported, BeforeValidator(lambda x: x not in (None, 1))] = None
 
 
 class LayerNorm:

@@ -10,14 +10,14 @@ from ..checkpoint import Checkpoint
 from ..errors import SkdeployError
 from ..shapes import Array
 from ..speech_languages import language_id
-from .settings import Settings, Unsupported
-from .speech_layers import GENERATION, generation_settings
+from .settings import Settings
+from .speech_layers import GENERATION, Greedy, generation_settings
 
 # Finite, because an infinite logit is taken for a fault.
 _RULED_OUT = -1e30
 
 
-class Generation(Settings, frozen=True):
+class Generation(Greedy, frozen=True):
     decoder_start_token_id: int
     no_timestamps_token_id: int | None = None
     is_multilingual: bool = True
@@ -28,8 +28,6 @@ class Generation(Settings, frozen=True):
     forced_decoder_ids: tuple[tuple[int, int | None], ...] | None = None
     suppress_tokens: tuple[int, ...] = ()
     begin_suppress_tokens: tuple[int, ...] = ()
-    bad_words_ids: Unsupported = None
-    sequence_bias: Unsupported = None
 
 
 class Prompt:

@@ -38,6 +38,12 @@ def test_logits_and_tokens_are_those_of_transformers(family, case, tmp_path):
     np.testing.assert_allclose(actual, expected, atol=1e-3)
 
 
+def test_generation_settings_that_spell_out_their_defaults_are_accepted(tmp_path):
+    defaults = {"repetition_penalty": 1.0, "no_repeat_ngram_size": 0, "min_length": 0}
+    model = load(speech.write(tmp_path, "whisper", defaults))
+    assert model.usage == load(speech.tiny("whisper")).usage
+
+
 @pytest.mark.parametrize("name", ["de", "DE", "German", "<|de|>", "de_AT", "de-CH"])
 def test_a_language_has_many_names(name):
     assert language_id(name, {"en": 1, "de": 2}) == 2
@@ -59,6 +65,8 @@ def test_an_unknown_language_lists_the_known_ones():
         ("whisper", "generation_config.json", {"lang_to_id": {}}, "how to prompt"),
         ("whisper", "generation_config.json", {"forced_decoder_ids": [[2, 7]]}, "positions 1"),
         ("whisper", "generation_config.json", {"bad_words_ids": [[7]]}, "bad_words_ids"),
+        ("whisper", "generation_config.json", {"no_repeat_ngram_size": 3}, "no_repeat_ngram"),
+        ("moonshine_streaming", "generation_config.json", {"repetition_penalty": 1.2}, "penalty"),
         ("moonshine_streaming", "config.json", {"num_key_value_heads": 1}, "num_key_value_heads"),
         ("moonshine_streaming", "config.json", {"rope_parameters": {"rope_type": "yarn"}}, "yarn"),
         ("moonshine_streaming", "preprocessor_config.json", {"do_normalize": True}, "normalize"),
