@@ -190,11 +190,13 @@ def moonshine(thread_counts: Sequence[int]) -> Iterator[bool]:
 _MEASURE = """
 import sys
 from skdeploy.deploy import Transcription, connect
+from skdeploy.deploy.speech.device import Listener
 with connect(sys.argv[1], check=False) as deployment:
-    with Transcription(deployment, sys.argv[2], max_tokens=64, measure_memory=True) as run:
+    with Transcription(deployment, sys.argv[2], max_tokens=64) as run:
+        run._listener = listener = Listener(deployment, measure_memory=True)
         run.result()
 host = next(line for line in open("/proc/self/status") if line.startswith("VmHWM"))
-print(int(host.split()[1]) * 1024, run.peak_memory)
+print(int(host.split()[1]) * 1024, listener.peak_memory)
 """
 
 

@@ -86,7 +86,6 @@ class Transcription(Closing):
         max_tokens: int | None = None,
         partials: bool = True,
         threads: int | None = None,
-        measure_memory: bool = False,
     ) -> None:
         if max_tokens is not None and max_tokens < 1:
             raise SkdeployError(f"max_tokens must be at least 1, not {max_tokens}.")
@@ -95,7 +94,7 @@ class Transcription(Closing):
         self._prompt = prompt_for(self._usage, language)
         self._max_tokens = max_tokens
         self._tokenizer = _load_tokenizer(bundle.folder, bundle.id)
-        self._listener = Listener(deployment, threads=threads, measure_memory=measure_memory)
+        self._listener = Listener(deployment, threads=threads)
         self._source = Source(audio)
         self._partials = partials and self._source.live and self._usage.reach is not None
         self._segments: list[Segment] = []
@@ -105,11 +104,6 @@ class Transcription(Closing):
         self._first_token_s: float | None = None
         self._failed = False
         self._events = self._run()
-
-    @property
-    def peak_memory(self) -> int | None:
-        """The most that a runner has held, with `measure_memory`."""
-        return self._listener.peak_memory
 
     def __iter__(self) -> Iterator[Event]:
         return self._events
