@@ -6,11 +6,20 @@ import pytest
 
 from skdeploy.boards.features import host_arch
 from skdeploy.boards.kernels.cpu import cpu_kernels
+from skdeploy.boards.kernels.cpu.attention import LARGEST_HEAD
 from skdeploy.boards.profile import load_profile
 from skdeploy.boards.runner import iree_runner, portable_runner
 from skdeploy.deploy.transport.emulator import EmulatorTransport
+from skdeploy.export.language import AttentionSpec
 from skdeploy.export.quantize import WeightPlan
-from tests.boards.kernel_cases import CASES, EmbedCase, ProjectCase, caller, compile_cases
+from tests.boards.kernel_cases import (
+    CASES,
+    EmbedCase,
+    ProjectCase,
+    SelfAttentionCase,
+    caller,
+    compile_cases,
+)
 from tests.support.needs import need
 
 # Each board's kernels share their work out for another number of threads. `host` is there for
@@ -18,11 +27,18 @@ from tests.support.needs import need
 THREADS = {"host": 2, "x86-64": 5, "arm64": 4, "arm64-dotprod": 8, "arm32": 3, "arm32-dotprod": 1}
 QEMU = {"x86_64": "qemu-x86_64", "aarch64": "qemu-aarch64", "armv7": "qemu-arm"}
 
+# The most that a kernel keeps on its stack, and a row just too wide for that.
+LARGEST = [
+    ProjectCase("fills_the_stack", "f32", (5,), 7168, 3),
+    ProjectCase("passes_the_stack", "f32", (5,), 7169, 3),
+    SelfAttentionCase("largest_head", "q8", AttentionSpec(12, 1, LARGEST_HEAD), (3, 1), pairs=256),
+]
+
 
 def cases_for(board):
     """Dot-product instructions change only the kernels that read quantised weights."""
     if not board.endswith("dotprod"):
-        return CASES
+        return CASES + LARGEST if board == "host" else CASES
     matrices = (case for case in CASES if isinstance(case, ProjectCase | EmbedCase))
     return [case for case in matrices if case.format in ("q8", "q4")]
 
