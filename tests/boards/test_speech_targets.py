@@ -81,12 +81,17 @@ def test_audio_in_pieces_is_encoded_as_audio_whole(target, weights):
     sound, request = speech.babble(50_000), Request([1], 4)
     # Pieces shorter than a frame, than the look-ahead and than a window, and longer than a chunk.
     ends = [400, 1000, 2000, 2100, 2400, 4000, 13_000] if target == "host" else [2400]
-    with deploy(MOONSHINE, target, weights) as deployment, Listener(deployment) as listener:
+
+    def state_after(ends):
         for end in [*ends, 48_001]:
             listener.decode_so_far(sound[:end], request)
             listener.stand_by()
         state = [np.load(io.BytesIO(deployment.read(path))) for path in listener.state_paths]
-        assert list(listener.decode(sound, request)) == list(listener.decode(sound, request))
+        return state, list(listener.decode(sound, request))
+
+    with deploy(MOONSHINE, target, weights) as deployment, Listener(deployment) as listener:
+        (state, tokens), (at_once, tokens_at_once) = state_after(ends), state_after([])
+    assert tokens == tokens_at_once
 
     def whole(samples):
         model = moonshine()
@@ -95,8 +100,12 @@ def test_audio_in_pieces_is_encoded_as_audio_whole(target, weights):
         return [*model.cross_cache(encoded), *(rows[-latest:] for rows in seen)]
 
     expected = evaluate(trace(whole, TensorType([48_000])), sound[:48_000])
-    for actual, wanted in zip(state, expected, strict=True):
-        np.testing.assert_allclose(actual, wanted, atol=2e-4 if weights == "f32" else 0.3)
+    for actual, other, wanted in zip(state, at_once, expected, strict=True):
+        # At q8 a sum's last bit can round an activation the other way, but no frame may be worse
+        # than quantisation makes them anyway.
+        tolerance = 2e-4 if weights == "f32" else 1.25 * abs(other - wanted).max()
+        assert tolerance < 0.3
+        np.testing.assert_allclose(actual, wanted, atol=tolerance)
 
 
 def test_long_audio_is_encoded_in_chunks_as_numpy_encodes_it_whole():
