@@ -15,7 +15,7 @@ Observer = Callable[[Node, Sequence[Array]], Array | None]
 """Sees each node and its operands' values. A result that it returns stands in for the node's."""
 
 
-def _bind_dims(types: Sequence[TensorType], arrays: Sequence[Array]) -> dict[Dim, int]:
+def bind_dims(types: Sequence[TensorType], arrays: Sequence[Array]) -> dict[Dim, int]:
     """The dynamic extents that `arrays` give to `types`. Refuses arrays that do not fit."""
     if len(arrays) != len(types):
         raise TraceError(f"The function takes {len(types)} inputs, not {len(arrays)}.")
@@ -42,7 +42,7 @@ def _bind_dims(types: Sequence[TensorType], arrays: Sequence[Array]) -> dict[Dim
 def evaluate(graph: Graph, *inputs: Array, observer: Observer | None = None) -> list[Array]:
     """The graph's outputs. Weights are read as they are used, and not kept."""
     arrays = [np.asarray(each) for each in inputs]
-    known = _bind_dims([tensor.type for tensor in graph.inputs], arrays)
+    known = bind_dims([tensor.type for tensor in graph.inputs], arrays)
     with np.errstate(all="ignore"):
         return _run(graph, arrays, partial(resolve, known=known), observer)
 
