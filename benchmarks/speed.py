@@ -3,8 +3,8 @@
     python -m benchmarks.speed [--model MODEL|function-gemma-sized] [--chart docs/speed.svg]
 
 The first run builds both sides' models, and tries llama.cpp with and without flash attention, and
-for the first token without repacked weights too. Later runs reuse the fastest setting of each row.
-Exits with 1 if the default model misses a target.
+for short prompts with and without repacked weights. Later runs reuse the fastest setting of each
+row, unless given --retune. Exits with 1 if the default model misses a target.
 """
 
 import argparse
@@ -82,18 +82,19 @@ class Row:
         return theirs / ours
 
 
-def fastest_peer(model: Path, threads: int, task: Task) -> Peer:
-    """llama.cpp's best setting for one task, found once."""
+def fastest_peer(model: Path, threads: int, task: Task, *, retune: bool) -> Peer:
+    """llama.cpp's best setting for one task, as an earlier run found it unless `retune`."""
     path = model.with_suffix(".settings.json")
     known, key = json.loads(path.read_text()) if path.exists() else {}, f"{task.name}, {threads}"
 
     def seconds(setting: tuple[bool, bool]) -> float:
         return task.seconds(Peer(model, threads, *setting).time(task.depth, task.steps))
 
-    if key not in known:
+    if retune or key not in known:
         print(f"Finding llama.cpp's best setting: {key} threads", file=sys.stderr)
-        # Repacking costs only time to load.
-        settings = list(product([False, True], [True] if task.tokens else [False, True]))
+        # Repacking is made for long prompts, but it can slow the start or a single token.
+        repacks = [False, True] if task.depth == SHORT_PROMPT else [True]
+        settings = list(product([False, True], repacks))
         known[key] = min(settings * 2, key=seconds)
         path.write_text(json.dumps(known))
     return Peer(model, threads, *known[key])
@@ -185,6 +186,7 @@ def main() -> int:
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", default="", help="the rows whose names hold this text")
+    parser.add_argument("--retune", action="store_true", help="try llama.cpp's settings again")
     parser.add_argument("--chart", type=Path, help="an SVG or PNG file to draw; needs matplotlib")
     options = parser.parse_args()
 
@@ -196,7 +198,9 @@ def main() -> int:
         Row(
             task,
             Ours(bundles[task.weights], threads, options.runner),
-            fastest_peer(peer_model(checkpoint, task.weights), threads, task),
+            fastest_peer(
+                peer_model(checkpoint, task.weights), threads, task, retune=options.retune
+            ),
         )
         for task in tasks
         for threads in options.threads
