@@ -33,7 +33,7 @@ class Depth:
     prefill_tokens_per_s: float | None
     decode_tokens_per_s: float | None
     decode_gb_per_s: float | None
-    """The weights and cached positions that a step reads, times the steps in a second."""
+    """What the steps of a second read: weights, and the caches that have no sliding window."""
 
 
 @dataclass(frozen=True)
