@@ -132,22 +132,36 @@ class MatrixProduct(Product):
         last_tile = minimum(first_tile + self._tiles_per_workgroup, self.tiles)
         start = workgroup_id(1) * _TOKENS_PER_WORKGROUP
         stop = minimum(start + _TOKENS_PER_WORKGROUP, extents["tokens"])
+        share = self._share_ahead(stop - start)
         for tile in loop(first_tile, last_tile, self.isa.tiles):
             for first in loop(start, stop, self.isa.tokens):
-                self._multiply(memory, tile, first, stop)
+                self._multiply(memory, tile, first, stop, share)
 
-    def _multiply(self, memory: Memory, tile: Value, first: Value, stop: Value) -> None:
+    def _share_ahead(self, tokens: Value) -> Index:
+        """How many bytes of each record of the next tiles one pass over these tiles fetches.
+
+        A short prompt has few passes, so each must fetch more or the product waits for memory.
+        """
+        if self.isa.tokens <= 2:  # Then even a short prompt has many.
+            return CACHE_LINE
+        passes = ceil_div(tokens, self.isa.tokens)
+        lines = ceil_div(self.format.record_bytes, CACHE_LINE)
+        return (passes + (lines - 1)) // passes * CACHE_LINE
+
+    def _multiply(
+        self, memory: Memory, tile: Value, first: Value, stop: Value, share: Index
+    ) -> None:
         format, count, group = self.format, self.isa.tokens, self.isa.tiles
         weights, words = memory["weights"].view(I8), memory["prepared"].view(I32)
         totals = [Var(const(0, F32[TILE])) for _ in range(group * count)]
         starts = [minimum(tile + n, self.tiles - 1) * self.tile_bytes for n in range(group)]
         rows = [minimum(first + n, stop - 1) * self.token_words for n in range(count)]
-        # Each pass over these tiles fetches one more cache line of each record of the next.
-        ahead = group * self.tile_bytes + first // count * CACHE_LINE % format.record_bytes
+        ahead = group * self.tile_bytes + first // count * share % format.record_bytes
         for block in loop(0, self.row.blocks):
             records = [Record(weights, start + block * format.record_bytes) for start in starts]
-            for record in records:
-                weights.prefetch(record.start + ahead)
+            for line in loop(0, share, CACHE_LINE):
+                for record in records:
+                    weights.prefetch(record.start + ahead + line, self.isa.streaming.level)
             blocks = [row + block * format.input_words for row in rows]
             terms = format.multiply(records, words, blocks)
             for total, term in zip(totals, terms, strict=True):
