@@ -10,7 +10,7 @@ from math import lcm
 from ..builder import Buffer, Var, ceil_div, local_array, loop, when, workgroup_id
 from ..launch import Extents, Memory, Program
 from ..maths import activate
-from ..values import F32, I8, I32, Index, Value, const, minimum
+from ..values import F32, I8, I32, Index, Value, as_value, const, minimum
 from .formats import TILE, Format, Record
 from .isa import InstructionSet
 from .rows import Row
@@ -144,7 +144,7 @@ class MatrixProduct(Product):
         """
         if self.isa.tokens <= 2:  # Then even a short prompt has many.
             return CACHE_LINE
-        passes = ceil_div(tokens, self.isa.tokens)
+        passes = as_value(ceil_div(tokens, self.isa.tokens))
         lines = ceil_div(self.format.record_bytes, CACHE_LINE)
         return (passes + (lines - 1)) // passes * CACHE_LINE
 
