@@ -152,10 +152,7 @@ def _write(
 def _assemble_checkpoint(
     checkpoint: Checkpoint, recipe: Recipe, folder: Path, *, progress: Progress
 ) -> Contents:
-    for path in checkpoint.text_files():
-        copy = folder / path.relative_to(checkpoint.folder)
-        copy.parent.mkdir(exist_ok=True)
-        shutil.copyfile(path, copy)
+    checkpoint.copy_text_files(folder)
     if is_speech(checkpoint):
         from .speech.build import assemble
 
