@@ -53,7 +53,9 @@ class Ours:
         with connect(bundle.folder, "local", runner=runner) as deployment:
             flags = device_flags(bundle.manifest.profile, deployment.facts, threads)
             module = f"--module={bundle.folder / MODULE}"
-            self._command = [deployment.runner, module, "--module_mode=mmap", *flags]
+            # The scheduling policy that deploy/transport/invoke.sh asks for.
+            batch = ["chrt", "--batch", "0"]
+            self._command = [*batch, deployment.runner, module, "--module_mode=mmap", *flags]
 
     def time(self, depth: int, steps: int) -> Timing:
         request = Request(_prompt(depth), _tokens_to_ask(steps), ignore_stops=True)

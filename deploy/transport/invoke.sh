@@ -5,6 +5,8 @@
 # The runner opens /dev/stdin by name, which the SSH server's own pipe may not permit, so stdin
 # is passed on through a pipe of ours.
 ulimit -c 0 2>/dev/null
+# IREE's waiting thread preempts the worker that wakes it, then spins. Batch threads never preempt.
+chrt -b -p 0 $$ >/dev/null 2>&1
 [ -z "$tunables" ] || export GLIBC_TUNABLES="${GLIBC_TUNABLES-$tunables}"
 cd "$folder" && mkfifo "$pipe" || exit
 exec 3<&0

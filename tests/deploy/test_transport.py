@@ -1,11 +1,13 @@
 import random
 import shlex
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import paramiko
 import pytest
 
+from skdeploy.deploy.invocation import Invocation
 from skdeploy.deploy.transport import CommandError, LinkError, open_transport
 from skdeploy.export.errors import SkdeployError
 from tests.support.proxy import Proxy
@@ -111,3 +113,12 @@ def test_a_silent_link_is_given_up_at_both_ends(new_board, client):
         # The proxy still holds the board's end open, so only the missing heartbeat can tell it.
         board.wait_until_idle()
         assert not scratch.exists()
+
+
+def test_a_runner_gets_the_batch_scheduling_policy():
+    check = "import os; assert os.sched_getscheduler(0) == os.SCHED_BATCH; open('ran', 'x')"
+    with open_transport("local") as transport:
+        folder = transport.session.scratch_dir
+        with Invocation(transport, [sys.executable, "-c", check], folder=folder) as invocation:
+            invocation.wait()
+        assert Path(folder, "ran").exists()
