@@ -29,6 +29,7 @@ from .common import (
     RunnerOption,
     ThreadsOption,
     note,
+    open_bundle,
     show_progress,
 )
 from .replies import Printer, converse
@@ -182,7 +183,7 @@ def _transcribe(
 ) -> None:
     from .transcribe import run_audio  # Text runs need not load the audio libraries.
 
-    bundle = Bundle.open(settings.bundle)
+    bundle = open_bundle(settings)
     with _connect(bundle, settings) as deployment:
         run_audio(
             deployment,
