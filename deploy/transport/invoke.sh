@@ -15,7 +15,11 @@ runner=$!
 { cat <&3 >"$pipe"; kill -9 $runner; } >/dev/null 2>&1 &
 watcher=$!
 if [ -n "$sample" ]; then
-    while grep VmHWM /proc/$runner/status; do sleep "$sample" || sleep 1; done 2>/dev/null &
+    # No pause at first, or a short run could end unseen.
+    readings=0
+    while grep VmHWM /proc/$runner/status; do
+        [ $((readings += 1)) -lt 100 ] || sleep "$sample" || sleep 1
+    done 2>/dev/null &
 fi
 wait $runner
 status=$?
