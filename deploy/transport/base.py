@@ -95,6 +95,8 @@ class Transport(Closing):
         self._guard: Process | None = None
         self._session: Session | None = None
         self._session_lock = threading.Lock()
+        self._turn = threading.RLock()
+        """Held through a short command: dropbear may hang up if one ends as another starts."""
 
     @abstractmethod
     def start(self, command: str) -> Process:
@@ -121,6 +123,7 @@ class Transport(Closing):
     ) -> None:
         """Write `source` to `path`, whose first `offset` bytes are already there."""
         with (
+            self._turn,
             source.open("rb") if isinstance(source, Path) else io.BytesIO(source) as stream,
             self.start(f"cat {'>>' if offset else '>'}{quote(path)}") as process,
         ):
@@ -153,7 +156,7 @@ class Transport(Closing):
     def _run(self, command: str) -> bytes:
         # Closing its input instead could cross the server's closing of the channel, and paramiko
         # would then name a channel that is gone, for which a server hangs up.
-        with self.start(f"exec </dev/null\n{command}") as process:
+        with self._turn, self.start(f"exec </dev/null\n{command}") as process:
             return self._finish(process, "A command failed")
 
     def _finish(self, process: Process, failure: str) -> bytes:

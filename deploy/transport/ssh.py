@@ -126,7 +126,8 @@ class SshTransport(Transport):
         beat.start()
 
     def start(self, command: str) -> Process:
-        return SshProcess(self._link, command, self.token)
+        with self._turn:
+            return SshProcess(self._link, command, self.token)
 
     def close(self) -> None:
         # The board also cleans up once the link drops, so there is no need to wait for long.
