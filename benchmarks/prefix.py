@@ -18,12 +18,12 @@ from pathlib import Path
 from shlex import quote
 
 from benchmarks.timing import host_bundle
-from skdeploy.deploy.chat import Chat
-from skdeploy.deploy.completion import stream
-from skdeploy.deploy.connection import connect
-from skdeploy.deploy.deployment import Deployment
-from skdeploy.deploy.reply import Reply, prompter_of
-from skdeploy.deploy.settings import DEFAULT_MODEL
+from skdeploy.deploy.cli.settings import DEFAULT_MODEL
+from skdeploy.deploy.device.deployment import Deployment
+from skdeploy.deploy.language.chat import Chat
+from skdeploy.deploy.language.completion import stream
+from skdeploy.deploy.language.reply import Reply, prompter_of
+from skdeploy.deploy.release.connection import connect
 from skdeploy.deploy.text.prompt import opening
 
 PREFIX_TOKENS = 800

@@ -18,10 +18,10 @@ from tokenizers import Tokenizer
 
 from benchmarks.gguf_peer import peer_logits, peer_model, weight_bytes
 from benchmarks.timing import host_bundle
-from skdeploy.deploy.connection import connect
-from skdeploy.deploy.decoding import score
-from skdeploy.deploy.settings import DEFAULT_MODEL
-from skdeploy.deploy.verification import Comparison, compare_logits
+from skdeploy.deploy.checks.verification import Comparison, compare_logits
+from skdeploy.deploy.cli.settings import DEFAULT_MODEL
+from skdeploy.deploy.device.decoding import score
+from skdeploy.deploy.release.connection import connect
 from skdeploy.export.checkpoint import Checkpoint
 from skdeploy.export.language import reference_logits
 from skdeploy.export.models import load_model

@@ -11,8 +11,8 @@ import sys
 from pathlib import Path
 
 from benchmarks.timing import Ours, Timing, host_bundle
-from skdeploy.deploy.bundle import Bundle
-from skdeploy.deploy.settings import DEFAULT_MODEL
+from skdeploy.deploy.bundles.bundle import Bundle
+from skdeploy.deploy.cli.settings import DEFAULT_MODEL
 
 PROMPT_TOKENS, STEPS = 8, 64
 NOISE = 0.02

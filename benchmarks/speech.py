@@ -26,7 +26,7 @@ import transformers
 from benchmarks.whisper_cpp import WhisperCpp, write_ggml
 from skdeploy.boards.protocol import Request
 from skdeploy.deploy import Bundle, build, connect, transcribe
-from skdeploy.deploy.speech.device import Listener
+from skdeploy.deploy.device.listener import Listener
 from skdeploy.deploy.speech.pcm import Samples
 from skdeploy.deploy.speech.transcription import PARTIAL_SAMPLES
 from skdeploy.export.checkpoint import Checkpoint
@@ -190,7 +190,7 @@ def moonshine(thread_counts: Sequence[int]) -> Iterator[bool]:
 _MEASURE = """
 import sys
 from skdeploy.deploy import Transcription, connect
-from skdeploy.deploy.speech.device import Listener
+from skdeploy.deploy.device.listener import Listener
 with connect(sys.argv[1], check=False) as deployment:
     with Transcription(deployment, sys.argv[2], max_tokens=64) as run:
         run._listener = listener = Listener(deployment, measure_memory=True)

@@ -22,8 +22,8 @@ import numpy as np
 
 from benchmarks.gguf_peer import compile_c, peer_model
 from benchmarks.timing import Ours, Peer, Timing, host_bundle, model_source
-from skdeploy.deploy.bundle import MODULE
-from skdeploy.deploy.settings import DEFAULT_MODEL
+from skdeploy.deploy.bundles.bundle import MODULE
+from skdeploy.deploy.cli.settings import DEFAULT_MODEL
 from skdeploy.export.checkpoint import Checkpoint
 
 SHORT_PROMPT = 8

@@ -11,10 +11,10 @@ import numpy as np
 
 from benchmarks.gguf_peer import WORK, peer_program
 from skdeploy.boards.protocol import GENERATE, NO_STATE, Request
-from skdeploy.deploy.building import build
-from skdeploy.deploy.bundle import MODULE, Bundle
-from skdeploy.deploy.connection import connect
-from skdeploy.deploy.runners import device_flags
+from skdeploy.deploy.bundles.building import build
+from skdeploy.deploy.bundles.bundle import MODULE, Bundle
+from skdeploy.deploy.device.runners import device_flags
+from skdeploy.deploy.release.connection import connect
 from tests.support.checkpoints import function_gemma_sized
 
 FUNCTION_GEMMA = "function-gemma-sized"

@@ -6,49 +6,49 @@ from ..export.lazy import lazy_names
 
 if TYPE_CHECKING:
     from ..export.errors import SkdeployError
-    from .benchmarking import Benchmark, bench
-    from .building import build, build_functions, build_language_model
-    from .bundle import Bundle, Manifest
-    from .chat import Chat, ChatFullError
-    from .completion import generate, stream
-    from .connection import connect
-    from .deployment import Deployment
-    from .diagnosis import Diagnosis, doctor
-    from .failures import RunnerError
-    from .history import ReleaseStatus, rollback, status
-    from .pushing import PushResult, push, push_all
-    from .reply import Reply, Result, Token
-    from .selftest import SelfTestError
+    from .bundles.building import build, build_functions, build_language_model
+    from .bundles.bundle import Bundle, Manifest
+    from .checks.benchmarking import Benchmark, bench
+    from .checks.diagnosis import Diagnosis, doctor
+    from .checks.verification import Verification, verify
+    from .device.deployment import Deployment
+    from .device.failures import RunnerError
+    from .device.selftest import SelfTestError
+    from .language.chat import Chat, ChatFullError
+    from .language.completion import generate, stream
+    from .language.reply import Reply, Result, Token
+    from .release.connection import connect
+    from .release.history import ReleaseStatus, rollback, status
+    from .release.pushing import PushResult, push, push_all
     from .speech.transcript import Partial, Segment, Transcript
     from .speech.transcription import Transcription, transcribe
     from .text.tool_calls import MalformedCall, ToolCall
     from .text.tools import load_tools
     from .transport import LinkError
-    from .verification import Verification, verify
 else:
     __getattr__ = lazy_names(
         __name__,
         {
             "..export.errors": ["SkdeployError"],
-            ".benchmarking": ["Benchmark", "bench"],
-            ".building": ["build", "build_functions", "build_language_model"],
-            ".bundle": ["Bundle", "Manifest"],
-            ".chat": ["Chat", "ChatFullError"],
-            ".completion": ["generate", "stream"],
-            ".connection": ["connect"],
-            ".deployment": ["Deployment"],
-            ".diagnosis": ["Diagnosis", "doctor"],
-            ".failures": ["RunnerError"],
-            ".history": ["ReleaseStatus", "rollback", "status"],
-            ".pushing": ["PushResult", "push", "push_all"],
-            ".reply": ["Reply", "Result", "Token"],
-            ".selftest": ["SelfTestError"],
+            ".checks.benchmarking": ["Benchmark", "bench"],
+            ".bundles.building": ["build", "build_functions", "build_language_model"],
+            ".bundles.bundle": ["Bundle", "Manifest"],
+            ".language.chat": ["Chat", "ChatFullError"],
+            ".language.completion": ["generate", "stream"],
+            ".release.connection": ["connect"],
+            ".device.deployment": ["Deployment"],
+            ".checks.diagnosis": ["Diagnosis", "doctor"],
+            ".device.failures": ["RunnerError"],
+            ".release.history": ["ReleaseStatus", "rollback", "status"],
+            ".release.pushing": ["PushResult", "push", "push_all"],
+            ".language.reply": ["Reply", "Result", "Token"],
+            ".device.selftest": ["SelfTestError"],
             ".speech.transcript": ["Partial", "Segment", "Transcript"],
             ".speech.transcription": ["Transcription", "transcribe"],
             ".text.tool_calls": ["MalformedCall", "ToolCall"],
             ".text.tools": ["load_tools"],
             ".transport": ["LinkError"],
-            ".verification": ["Verification", "verify"],
+            ".checks.verification": ["Verification", "verify"],
         },
     )
 

@@ -6,7 +6,6 @@ from typing import Annotated, Any
 import typer
 
 from ...boards.checks import megabytes
-from ..settings import load_settings
 from .common import (
     BundleOption,
     DeviceOption,
@@ -20,6 +19,7 @@ from .common import (
     print_table,
     show_progress,
 )
+from .settings import load_settings
 
 
 def command(
@@ -41,7 +41,7 @@ def command(
     as_json: JsonOption = False,
 ) -> None:
     """Measure a bundle's speed and memory on a device."""
-    from ..benchmarking import REPEATS, bench
+    from ..checks.benchmarking import REPEATS, bench
 
     settings = load_settings(
         bundle=bundle, device=device, remote_dir=remote_dir, runner=runner, threads=threads

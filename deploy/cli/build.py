@@ -7,15 +7,15 @@ from typing import Annotated
 import typer
 
 from ...boards.profile import load_profile
-from ..bundle import Bundle, Weights
-from ..settings import (
+from ..bundles.bundle import Bundle, Weights
+from .common import JsonOption, note, open_bundle, print_json, show_progress, try_to_remember
+from .settings import (
     DEFAULT_BUNDLE,
     DEFAULT_MODEL,
     Settings,
     build_output,
     load_settings,
 )
-from .common import JsonOption, note, open_bundle, print_json, show_progress, try_to_remember
 
 
 def command(
@@ -76,7 +76,7 @@ def _build(settings: Settings) -> Bundle:
     profile = load_profile(settings.board)  # A mistake in it need not wait for the imports.
 
     from ...boards.checks import megabytes
-    from ..building import build
+    from ..bundles.building import build
 
     with show_progress() as progress:
         bundle = build(

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ...export.progress import Progress
-from ..bundle import Bundle
-from ..settings import SETTINGS_FILE, STATE_FILE, Settings, remember, unbuilt_keys
+from ..bundles.bundle import Bundle
+from .settings import SETTINGS_FILE, STATE_FILE, Settings, remember, unbuilt_keys
 
 if TYPE_CHECKING:
-    from ..deployment import Deployment
+    from ..device.deployment import Deployment
 
 BundleOption = Annotated[
     Path | None,
@@ -89,7 +89,7 @@ def open_bundle(settings: Settings) -> Bundle:
 
 def connect_to(settings: Settings, progress: Progress, *, check: bool = True) -> "Deployment":
     """The settings' bundle on their device or, after a rollback, the release that is live."""
-    from ..connection import connect
+    from ..release.connection import connect
 
     bundle = open_bundle(settings)
     return connect(

@@ -9,8 +9,7 @@ import typer
 
 from ...boards.checks import megabytes
 from ...export.errors import SkdeployError
-from ..bundle import Bundle
-from ..settings import LOCAL, load_settings
+from ..bundles.bundle import Bundle
 from .common import (
     AcceptHostKeyOption,
     BundleOption,
@@ -23,9 +22,10 @@ from .common import (
     print_table,
     show_progress,
 )
+from .settings import LOCAL, load_settings
 
 if TYPE_CHECKING:
-    from ..diagnosis import Diagnosis
+    from ..checks.diagnosis import Diagnosis
 
 
 def command(
@@ -45,7 +45,7 @@ def command(
 ) -> None:
     """Examine a device, recommend a profile, and say how to fix what is wrong."""
     from ...boards.profile import load_profile
-    from ..diagnosis import doctor
+    from ..checks.diagnosis import doctor
 
     if write_profile and write_profile.exists():
         raise SkdeployError(f"{write_profile} already exists. Delete it, or choose another name.")

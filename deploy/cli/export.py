@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from ..bundle import Weights
+from ..bundles.bundle import Weights
 from .common import show_progress
 
 

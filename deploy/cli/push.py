@@ -39,8 +39,8 @@ def command(
     """Copy a bundle to a board, test it there, and make it live."""
     from ...boards.checks import megabytes
     from ...boards.profile import HOST
-    from ..pushing import push_all
-    from ..settings import load_settings
+    from ..release.pushing import push_all
+    from .settings import load_settings
 
     first = devices[0] if devices else None
     settings = load_settings(bundle=bundle, device=first, remote_dir=remote_dir, runner=runner)

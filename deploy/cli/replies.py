@@ -7,8 +7,8 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 
 from ...export.errors import SkdeployError
-from ..chat import Chat, ChatFullError, Turn
-from ..reply import Reply, Result
+from ..language.chat import Chat, ChatFullError, Turn
+from ..language.reply import Reply, Result
 from ..transport.base import LinkError
 from .common import note, print_json
 

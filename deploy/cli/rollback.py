@@ -22,9 +22,9 @@ def command(
     as_json: JsonOption = False,
 ) -> None:
     """Make a board's previous release live again."""
-    from ..bundle import read_manifest
-    from ..history import rollback
-    from ..settings import load_settings
+    from ..bundles.bundle import read_manifest
+    from ..release.history import rollback
+    from .settings import load_settings
 
     settings = load_settings(bundle=bundle, device=device, remote_dir=remote_dir)
     device = device_of(settings)

@@ -10,14 +10,13 @@ from typing import Annotated, Any
 import typer
 
 from ...export.errors import SkdeployError
-from ..bundle import Bundle
-from ..chat import Chat
-from ..completion import stream as stream_reply
-from ..connection import connect
-from ..deployment import Deployment
-from ..prefix_cache import DEFAULT_BUDGET_MB
-from ..reply import DEFAULT_MAX_TOKENS, prompter_of
-from ..settings import Settings, load_settings
+from ..bundles.bundle import Bundle
+from ..device.deployment import Deployment
+from ..language.chat import Chat
+from ..language.completion import stream as stream_reply
+from ..language.prefix_cache import DEFAULT_BUDGET_MB
+from ..language.reply import DEFAULT_MAX_TOKENS, prompter_of
+from ..release.connection import connect
 from ..text.tokenizer import MAX_CHARACTERS
 from ..text.tools import load_tools
 from .build import open_or_build
@@ -33,6 +32,7 @@ from .common import (
     show_progress,
 )
 from .replies import Printer, converse
+from .settings import Settings, load_settings
 
 
 def command(

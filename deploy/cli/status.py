@@ -16,13 +16,13 @@ from .common import (
 )
 
 if TYPE_CHECKING:
-    from ..settings import Settings
+    from .settings import Settings
 
 
 def device_of(settings: "Settings") -> str:
     """The device. The bundle is read only if it is left to its profile to name one."""
-    from ..bundle import read_manifest
-    from ..settings import DEFAULT_BUNDLE, LOCAL
+    from ..bundles.bundle import read_manifest
+    from .settings import DEFAULT_BUNDLE, LOCAL
 
     if settings.device or (settings.bundle == DEFAULT_BUNDLE and not DEFAULT_BUNDLE.exists()):
         return settings.device or LOCAL
@@ -38,9 +38,9 @@ def command(
 ) -> None:
     """Show the releases on a board, and check their files."""
     from ...boards.checks import megabytes
-    from ..history import status
-    from ..settings import load_settings
+    from ..release.history import status
     from ..transport import NO_PUSH
+    from .settings import load_settings
 
     settings = load_settings(bundle=bundle, device=device, remote_dir=remote_dir)
     device = device_of(settings)

@@ -8,8 +8,8 @@ from typing import Any
 from rich.cells import cell_len
 
 from ...export.errors import SkdeployError
-from ..deployment import Deployment
-from ..reply import Token
+from ..device.deployment import Deployment
+from ..language.reply import Token
 from ..speech.transcript import Partial, Segment, Transcript
 from ..speech.transcription import Event, Transcription
 from .common import note, print_json

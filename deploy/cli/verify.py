@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ..settings import load_settings
 from .common import (
     BundleOption,
     DeviceOption,
@@ -19,9 +18,10 @@ from .common import (
     print_table,
     show_progress,
 )
+from .settings import load_settings
 
 if TYPE_CHECKING:
-    from ..verification import Verification
+    from ..checks.verification import Verification
 
 
 def command(
@@ -47,7 +47,7 @@ def command(
     as_json: JsonOption = False,
 ) -> None:
     """Compare a device with the f32 reference. Exits with 1 if they differ too much."""
-    from ..verification import STEPS, verify
+    from ..checks.verification import STEPS, verify
 
     settings = load_settings(
         bundle=bundle, device=device, remote_dir=remote_dir, runner=runner, threads=threads

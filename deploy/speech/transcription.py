@@ -12,13 +12,13 @@ from ...boards.protocol import Request
 from ...export.errors import SkdeployError
 from ...export.speech_languages import language_id
 from ...export.speech_usage import SAMPLE_RATE, Usage
-from ..deployment import Deployment
-from ..reply import Token
+from ..device.deployment import Deployment
+from ..device.listener import Details, Listener
+from ..language.reply import Token
 from ..text.detokenizer import Detokenizer
 from ..text.tokenizer import Tokenizer
 from ..transport.base import Closing
 from .audio import Audio, Source
-from .device import Details, Listener
 from .pieces import Cutter, Piece
 from .transcript import Partial, Segment, Transcript
 

@@ -5,7 +5,7 @@ import pytest
 
 from skdeploy.boards.protocol import GENERATE, Request
 from skdeploy.boards.speech_protocol import TRANSCRIBE, Resume, encode_request
-from skdeploy.deploy.bundle import MODULE
+from skdeploy.deploy.bundles.bundle import MODULE
 from tests.support import checkpoints
 from tests.support import speech_checkpoints as speech
 from tests.support.bundles import tiny_bundle

@@ -3,7 +3,7 @@
 import pytest
 
 from skdeploy.boards.protocol import GENERATE, NO_STATE, Request
-from skdeploy.deploy.connection import connect
+from skdeploy.deploy.release.connection import connect
 from tests.support.bundles import tiny_bundle
 
 CAPACITY_BYTES = 400e6

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from skdeploy.boards.protocol import GENERATE, Request
-from skdeploy.deploy.building import build
-from skdeploy.deploy.bundle import MODULE, PARAMETERS
-from skdeploy.deploy.connection import connect
-from skdeploy.deploy.decoding import run_request
+from skdeploy.deploy.bundles.building import build
+from skdeploy.deploy.bundles.bundle import MODULE, PARAMETERS
+from skdeploy.deploy.device.decoding import run_request
+from skdeploy.deploy.release.connection import connect
 from skdeploy.export.checkpoint import Checkpoint
 from skdeploy.export.language import reference_logits
 from skdeploy.export.models import load_model

@@ -7,7 +7,7 @@ import pytest
 
 from skdeploy.boards.protocol import Request
 from skdeploy.deploy import connect
-from skdeploy.deploy.speech.device import Listener
+from skdeploy.deploy.device.listener import Listener
 from skdeploy.export.checkpoint import Checkpoint
 from skdeploy.export.evaluation import evaluate
 from skdeploy.export.graph import trace

@@ -17,7 +17,7 @@ from skdeploy.boards.kernels.vulkan import submissions
 from skdeploy.boards.profile import load_profile
 from skdeploy.boards.protocol import GENERATE, NO_STATE, Request
 from skdeploy.boards.runner import iree_runner
-from skdeploy.deploy.bundle import MODULE
+from skdeploy.deploy.bundles.bundle import MODULE
 from skdeploy.export.checkpoint import Checkpoint
 from skdeploy.export.errors import SkdeployError
 from skdeploy.export.language import reference_logits

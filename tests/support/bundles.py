@@ -8,8 +8,8 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from skdeploy.deploy.building import build
-from skdeploy.deploy.bundle import Bundle
+from skdeploy.deploy.bundles.building import build
+from skdeploy.deploy.bundles.bundle import Bundle
 from tests.support import checkpoints, speech_checkpoints
 
 

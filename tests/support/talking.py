@@ -15,9 +15,9 @@ from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models
 
 from skdeploy.boards.protocol import Request
-from skdeploy.deploy.building import build
-from skdeploy.deploy.bundle import Bundle, FileEntry
-from skdeploy.deploy.decoding import run_request
+from skdeploy.deploy.bundles.building import build
+from skdeploy.deploy.bundles.bundle import Bundle, FileEntry
+from skdeploy.deploy.device.decoding import run_request
 from tests.support import bundles, checkpoints
 from tests.support.tiny_tokenizers import CHAT_TEMPLATE, END_OF_TURN, EOS, SPECIAL_TOKENS
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from skdeploy.boards.protocol import GENERATE, NO_STATE, Request
-from skdeploy.deploy.bundle import MODULE, PARAMETERS
+from skdeploy.deploy.bundles.bundle import MODULE, PARAMETERS
 from tests.boards.runner.programs import command, refusal, run
 from tests.support import checkpoints
 from tests.support.bundles import tiny_bundle

@@ -1,0 +1,1 @@
+"""Bundles: their manifest, and building one."""

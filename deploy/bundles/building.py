@@ -1,0 +1,209 @@
+"""From a checkpoint, a language model or traced functions to a bundle."""
+
+import hashlib
+import shutil
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import cache, partial
+from importlib.metadata import version
+from pathlib import Path
+
+from ... import boards, deploy, export
+from ...boards.compile import compile_graphs, compile_language_model
+from ...boards.profile import HOST, Profile, load_profile
+from ...boards.target import check_target
+from ...export.checkpoint import Checkpoint
+from ...export.errors import SkdeployError
+from ...export.graph import Graph
+from ...export.language import LanguageModel
+from ...export.models import load_model
+from ...export.progress import Progress, silent
+from ...export.quantize import WeightPlan, plan_weights
+from ...export.shapes import Array
+from ...export.speech import is_speech
+from ..cli.settings import DEFAULT_BUNDLE, DEFAULT_MODEL
+from .answers import forward_graph, write_function_answers, write_language_answers
+from .bundle import Bundle, Weights, read_manifest
+from .fit import SHORTEST_CONTEXT, check_bundle_fits, check_graphs_fit
+from .staging import Contents, Recipe, describe, staged
+
+Board = str | Path | Profile
+
+REUSED = "Nothing has changed since the last build"
+_ANSWERING = "Computing the self test's answers"
+
+
+def build(
+    model: str | Path = DEFAULT_MODEL,
+    board: Board = HOST,
+    *,
+    weights: Weights = "q8",
+    external_weights: bool = False,
+    kernels: bool = True,
+    output: str | Path = DEFAULT_BUNDLE,
+    progress: Progress = silent,
+) -> Bundle:
+    """Build a checkpoint, given as a folder or a Hugging Face id, for a board.
+
+    A bundle at `output` is reused if it is whole and nothing that went into it has changed.
+    Otherwise it stays as it is until the new one is complete.
+    """
+    recipe = _recipe(board, weights, external_weights, kernels)
+    progress(f"Reading {model}", 0, 0)
+    checkpoint = Checkpoint.open(model, progress=progress)
+    fingerprint = checkpoint.fingerprint()
+    origin = {
+        "model": checkpoint.name,
+        "model_type": checkpoint.model_type,
+        "source": str(checkpoint.folder if Path(model).expanduser().is_dir() else model),
+        "fingerprint": fingerprint,
+    }
+    key = hashlib.sha256(repr((origin, recipe, _toolchain())).encode()).hexdigest()
+    with suppress(SkdeployError):
+        if read_manifest(Path(output).expanduser()).build_key == key:
+            bundle = Bundle.open(output)
+            progress(REUSED, 0, 0)
+            return bundle
+    assemble = partial(_assemble_checkpoint, checkpoint, recipe, progress=progress)
+    return _write(output, recipe, assemble, **origin, build_key=key)
+
+
+def build_language_model(
+    model: LanguageModel,
+    board: Board = HOST,
+    *,
+    output: str | Path,
+    name: str = "model",
+    stop_ids: Sequence[int] = (),
+    text_files: Sequence[str | Path] = (),
+    weights: Weights = "q8",
+    external_weights: bool = False,
+    kernels: bool = True,
+    progress: Progress = silent,
+) -> Bundle:
+    """Build a model of your own. With its tokenizer's files, the bundle takes text, as any does."""
+    recipe = _recipe(board, weights, external_weights, kernels)
+
+    def assemble(folder: Path) -> Contents:
+        _check_model_fits(model, recipe)
+        for path in text_files:
+            shutil.copyfile(path, folder / Path(path).name)
+        return _assemble_language(model, WeightPlan(weights), stop_ids, recipe, folder, progress)
+
+    return _write(output, recipe, assemble, model=name)
+
+
+def build_functions(
+    graphs: Mapping[str, Graph],
+    board: Board = HOST,
+    *,
+    output: str | Path,
+    name: str = "functions",
+    examples: Mapping[str, Sequence[Array]] | None = None,
+    weights: Weights = "f32",
+    external_weights: bool = False,
+    kernels: bool = True,
+    progress: Progress = silent,
+) -> Bundle:
+    """Build traced functions, for `Deployment.call` to run by name.
+
+    The self test runs each on its inputs in `examples`, or else on seeded ones.
+    """
+    recipe = _recipe(board, weights, external_weights, kernels)
+    if not graphs:
+        raise SkdeployError("There is nothing to build. Give at least one traced function.")
+
+    def assemble(folder: Path) -> Contents:
+        check_graphs_fit(list(graphs.values()), recipe)
+        plan = WeightPlan(weights)
+        progress(_ANSWERING, 0, 0)
+        write_function_answers(graphs, examples or {}, plan, folder)
+        compiled = compile_graphs(
+            graphs,
+            plan,
+            recipe.profile,
+            folder,
+            kernels=kernels,
+            external_weights=external_weights,
+            progress=progress,
+        )
+        inputs = {name: [x.type.describe() for x in g.inputs] for name, g in graphs.items()}
+        return Contents(kind="function", compiled=compiled, details={"inputs": inputs})
+
+    return _write(output, recipe, assemble, model=name)
+
+
+def _recipe(board: Board, weights: Weights, external_weights: bool, kernels: bool) -> Recipe:
+    return Recipe(load_profile(board), WeightPlan(weights).format, external_weights, kernels)
+
+
+def _write(
+    output: str | Path, recipe: Recipe, assemble: Callable[[Path], Contents], **origin: str
+) -> Bundle:
+    check_target(recipe.profile)
+    destination = Path(output).expanduser().absolute()
+    with staged(destination) as folder:
+        manifest = describe(folder, recipe, assemble(folder), **origin)
+        check_bundle_fits(manifest)
+        manifest.write(folder)
+    return Bundle(destination, read_manifest(destination))
+
+
+def _assemble_checkpoint(
+    checkpoint: Checkpoint, recipe: Recipe, folder: Path, *, progress: Progress
+) -> Contents:
+    checkpoint.copy_text_files(folder)
+    if is_speech(checkpoint):
+        from .speech import assemble
+
+        return assemble(checkpoint, recipe, folder, progress)
+    model = load_model(checkpoint)
+    _check_model_fits(model, recipe)
+    plan = plan_weights(model, checkpoint, recipe.weights, progress=progress)
+    return _assemble_language(model, plan, checkpoint.stop_ids, recipe, folder, progress)
+
+
+def _check_model_fits(model: LanguageModel, recipe: Recipe) -> None:
+    positions = min(SHORTEST_CONTEXT, model.max_positions)
+    values = sum(2 * positions * layer.kv_heads * layer.head_dim for layer in model.attention)
+    check_graphs_fit([forward_graph(model, 1)], recipe, cache_values=values)
+
+
+def _assemble_language(
+    model: LanguageModel,
+    plan: WeightPlan,
+    stop_ids: Sequence[int],
+    recipe: Recipe,
+    folder: Path,
+    progress: Progress,
+) -> Contents:
+    compiled = compile_language_model(
+        model,
+        plan,
+        stop_ids,
+        recipe.profile,
+        folder,
+        kernels=recipe.kernels,
+        external_weights=recipe.external_weights,
+        progress=progress,
+    )
+    progress(_ANSWERING, 0, 0)
+    write_language_answers(model, plan, folder)
+    return Contents(
+        kind="language",
+        compiled=compiled,
+        vocab_size=model.vocab_size,
+        max_positions=model.max_positions,
+        stop_ids=stop_ids,
+    )
+
+
+@cache
+def _toolchain() -> str:
+    """A hash of IREE's version and our source: installs from git share a version number."""
+    digest = hashlib.sha256(version("iree-base-compiler").encode())
+    for package in (export, boards, deploy):
+        folder = Path(package.__path__[0])
+        for path in sorted([*folder.rglob("*.py"), *folder.rglob("*.txt")]):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()

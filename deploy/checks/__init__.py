@@ -1,0 +1,1 @@
+"""Examining a device, and comparing and timing a bundle on it."""

@@ -1,0 +1,184 @@
+"""Timing a bundle on a device, from this computer's clock."""
+
+import statistics
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ...boards.protocol import GENERATE, NO_STATE, Request
+from ...export.errors import SkdeployError
+from ...export.progress import Progress, silent
+from ..device.decoding import check_request, read_tokens
+from ..device.deployment import Deployment
+from ..device.selftest import Example, function_examples
+from ..transport import EmulatorTransport
+
+Figures = Mapping[str, float | None]
+
+DEPTHS = (16, 128, 512)
+TOKENS = 32
+REPEATS = 3
+
+_SHORT_PROMPT = 8
+_LOAD_MARGIN = 1.5
+
+
+@dataclass(frozen=True)
+class Depth:
+    """Medians for a prompt of `depth` tokens. A rate is None if it was too quick to time."""
+
+    depth: int
+    prefill_tokens_per_s: float | None
+    decode_tokens_per_s: float | None
+    decode_gb_per_s: float | None
+    """What the steps of a second read: weights, and the caches that have no sliding window."""
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    model: str
+    board: str
+    weights: str
+    device: str
+    threads: int | None
+    emulated: bool
+    figures: Figures
+    """Medians, by names that end in their unit."""
+    depths: list[Depth]
+    """For language bundles."""
+
+
+def bench(
+    deployment: Deployment,
+    *,
+    depths: Sequence[int] = (),
+    tokens: int | None = None,
+    repeats: int = REPEATS,
+    threads: int | None = None,
+    progress: Progress = silent,
+) -> Benchmark:
+    """Time any bundle. A language model gets a prompt of each depth, then `tokens` decode steps."""
+    manifest = deployment.bundle.manifest
+    if manifest.kind != "language" and (depths or tokens is not None):
+        raise SkdeployError(
+            f"Depths and tokens are for language models, and this is a {manifest.kind} bundle. "
+            "Leave out --depth and --tokens."
+        )
+    tokens = TOKENS if tokens is None else tokens
+    if min(tokens, repeats, *depths) < 1:
+        raise SkdeployError("Depths, tokens and repeats must be at least 1.")
+    figures: Figures
+    rows: list[Depth] = []
+    if manifest.kind == "language":
+        figures, rows = _language(_Timer(deployment, threads), depths, tokens, repeats, progress)
+    elif manifest.kind == "speech":
+        from ..checks import speech as trust
+
+        figures = trust.bench(deployment, threads=threads, repeats=repeats, progress=progress)
+    else:
+        figures = _functions(deployment, threads, repeats)
+    return Benchmark(
+        model=manifest.model,
+        board=manifest.profile.name,
+        weights=manifest.weights,
+        device=deployment.transport.name,
+        threads=threads or manifest.profile.threads,
+        emulated=isinstance(deployment.transport, EmulatorTransport),
+        figures=figures,
+        depths=rows,
+    )
+
+
+def _functions(deployment: Deployment, threads: int | None, repeats: int) -> Figures:
+    """A whole call on the self test's inputs, with the runner's start and the transfers."""
+
+    def seconds(example: Example) -> float:
+        start = time.perf_counter()
+        deployment.call(example.function, example.inputs, threads=threads)
+        return time.perf_counter() - start
+
+    return {
+        f"{example.function}_call_s": statistics.median(seconds(example) for _ in range(repeats))
+        for example in function_examples(deployment.bundle)
+    }
+
+
+def _language(
+    timer: "_Timer", depths: Sequence[int], tokens: int, repeats: int, progress: Progress
+) -> tuple[Figures, list[Depth]]:
+    manifest = timer.deployment.bundle.manifest
+    room = manifest.max_positions - tokens
+    depths = sorted(set(depths or [max(1, min(depth, room)) for depth in DEPTHS]))
+    if depths[-1] > room:
+        raise SkdeployError(
+            f"A depth of {depths[-1]} and {tokens} more tokens pass the model's limit of "
+            f"{manifest.max_positions}."
+        )
+
+    # This run comes first because it also brings the weights into the page cache.
+    progress("Measuring memory", 0, 0)
+    peak = timer.peak_memory(depths[-1], tokens + 1)
+    progress("Timing the start", 0, 0)
+    load = statistics.median(timer.load_seconds() for _ in range(repeats))
+    short = min(_SHORT_PROMPT, room)
+    first = statistics.median(timer.token_times(short, 1)[0] for _ in range(repeats))
+    rows = []
+    for depth in depths:
+        runs = []
+        for done in range(repeats):
+            progress(f"Timing depth {depth}", done, repeats)
+            runs.append(timer.token_times(depth, tokens + 1, standby=_LOAD_MARGIN * load))
+        progress(f"Timing depth {depth}", repeats, repeats)
+        decode = _rate(tokens, [times[-1] - times[0] for times in runs])
+        read = manifest.bytes_per_token + manifest.cache_bytes_per_position * (depth + tokens / 2)
+        prefill = _rate(depth, [times[0] for times in runs])
+        rows.append(Depth(depth, prefill, decode, decode and decode * read / 1e9))
+    return {"load_s": load, "first_token_s": first, "peak_memory_bytes": peak}, rows
+
+
+def _rate(count: int, seconds: Sequence[float]) -> float | None:
+    median = statistics.median(seconds)
+    return count / median if median > 0 else None
+
+
+@dataclass(frozen=True)
+class _Timer:
+    deployment: Deployment
+    threads: int | None
+
+    def load_seconds(self) -> float:
+        """A runner tells nothing before its first token, so take that time less one step."""
+        first, second = self.token_times(1, 2)
+        return max(first - (second - first), 0.0)
+
+    def token_times(self, depth: int, tokens: int, *, standby: float = 0) -> list[float]:
+        """When each token came: since the start or, after a `standby`, since the request."""
+        return self._run(depth, tokens, standby, measure_memory=False)[0]
+
+    def peak_memory(self, depth: int, tokens: int) -> int | None:
+        """Sampling it takes a core's time, so no timed run does."""
+        return self._run(depth, tokens, 0, measure_memory=True)[1]
+
+    def _run(
+        self, depth: int, tokens: int, standby: float, *, measure_memory: bool
+    ) -> tuple[list[float], int | None]:
+        bundle = self.deployment.bundle
+        prompt = np.random.RandomState(depth).randint(bundle.manifest.vocab_size, size=depth)
+        request = Request(prompt.tolist(), tokens, ignore_stops=True)
+        check_request(bundle, request)
+        start = time.perf_counter()
+        with self.deployment.start(
+            GENERATE,
+            [NO_STATE, f"{request.words}xi32=@/dev/stdin"],
+            ["", ""],
+            threads=self.threads,
+            measure_memory=measure_memory,
+        ) as invocation:
+            if standby:
+                time.sleep(standby)
+                start = time.perf_counter()
+            invocation.send(request.encode())
+            times = [time.perf_counter() - start for _ in read_tokens(bundle, invocation)]
+            return times, invocation.peak_memory

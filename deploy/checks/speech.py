@@ -1,0 +1,152 @@
+"""The self test, `verify` and `bench` of a speech bundle."""
+
+import statistics
+import time
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from ...boards.protocol import Request
+from ...export.checkpoint import Checkpoint
+from ...export.errors import SkdeployError
+from ...export.evaluation import evaluate
+from ...export.progress import Progress
+from ...export.shapes import Array
+from ...export.speech import allowed_tokens, forward_graph, load_speech_model
+from ...export.speech_usage import SAMPLE_RATE
+from ..device.deployment import Deployment
+from ..device.listener import Listener
+from ..device.selftest import ANSWERS, SelfTestError, centred, check_answer
+from ..speech.audio import Source
+from ..speech.pcm import Samples
+from ..speech.pieces import Cutter
+from ..speech.transcription import PARTIAL_SAMPLES, prompt_for
+
+_VERIFIED_SECONDS = (1.3, 4.0)
+_BENCH_SECONDS = 10
+_SPOKEN_TOKENS_PER_SECOND = 4
+_SYLLABLE = SAMPLE_RATE // 4
+
+
+def vowels(count: int) -> Samples:
+    """A seeded sound with a voice's pitch, formants and rhythm, but no words."""
+    random = np.random.RandomState(count)
+    syllables = count // _SYLLABLE + 1
+    pitch, *formants = (
+        np.repeat(random.uniform(low, high, syllables), _SYLLABLE)[:count]
+        for low, high in ((100, 180), (300, 800), (900, 2300))
+    )
+    phase = np.cumsum(pitch) * (2 * np.pi / SAMPLE_RATE)
+    voice = np.zeros(count)
+    for harmonic in range(1, 24):
+        gain = sum(1 / (1 + ((harmonic * pitch - formant) / 90) ** 2) for formant in formants)
+        voice += gain * np.sin(harmonic * phase)
+    envelope = np.sin(np.arange(count) * (np.pi / _SYLLABLE)) ** 2
+    return np.asarray(0.1 * voice * envelope + random.normal(0, 0.002, count), np.float32)
+
+
+def self_test(deployment: Deployment) -> None:
+    with np.load(deployment.bundle.folder / ANSWERS) as answers, Listener(deployment) as listener:
+        prompt, forced = answers["prompt"].tolist(), answers["forced"].tolist()
+        steps = len(forced) + 1
+        request = Request(prompt, steps, forced=forced, ignore_stops=True, logit_rows=steps)
+        samples = answers["samples"]
+        if listener.usage.reach:  # So that the answer depends on the saved state too.
+            listener.decode_so_far(samples[: len(samples) * 3 // 4], Request(prompt, 1))
+        tokens, logits = listener.score(samples, request)
+        check_answer(deployment, answers["logits"], centred(logits), float(answers["tolerance"]))
+        _check_choices(deployment, tokens, np.where(answers["allowed"], logits, -np.inf))
+
+
+def _check_choices(deployment: Deployment, tokens: list[int], logits: Array) -> None:
+    if tokens != logits.argmax(-1).tolist():
+        raise SelfTestError(
+            f"{deployment.transport.name} chose tokens that do not have the largest logits, and "
+            "would give wrong results. `skdeploy doctor` examines the device."
+        )
+
+
+def compare(
+    deployment: Deployment,
+    checkpoint: Checkpoint,
+    inputs: Sequence[str],
+    *,
+    steps: int,
+    threads: int | None,
+    progress: Progress,
+) -> Iterator[tuple[str, Array, Array]]:
+    """For each audio file's first piece: its name, the reference's logits and the device's."""
+    model = load_speech_model(checkpoint)
+    longest, given = model.usage.max_samples, len(model.usage.prompt)
+    sounds = {path: _first_piece(path, longest) for path in inputs} or {
+        f"{seconds} s of vowels": vowels(min(round(seconds * SAMPLE_RATE), longest))
+        for seconds in _VERIFIED_SECONDS
+    }
+    prompt = prompt_for(model.usage, None)
+    count = min(given + steps, model.max_positions) - len(prompt)
+    title = "Comparing with the reference"
+    with Listener(deployment, threads=threads) as listener:
+        for done, (label, samples) in enumerate(sounds.items()):
+            progress(title, done, len(sounds))
+            tokens, logits = listener.score(samples, Request(prompt, count, logit_rows=count))
+            allowed = allowed_tokens(model, len(prompt) - 1, len(tokens))
+            _check_choices(deployment, tokens, np.where(allowed, logits, -np.inf))
+            graph = forward_graph(model, [*prompt, *tokens[:-1]], len(prompt) - 1)
+            reference = np.where(allowed, evaluate(graph, samples)[0], -np.inf)
+            # A step with one token to choose from would agree whatever the device computed.
+            free = allowed.sum(axis=1) > 1
+            yield label, reference[free], logits[free]
+    progress(title, len(sounds), len(sounds))
+
+
+def _first_piece(path: str, max_samples: int) -> Samples:
+    with Source(path) as source:
+        for piece in Cutter(max_samples, live=False).pieces(source):
+            return piece.samples
+    raise SkdeployError(f"{path} is silent, so there is nothing to compare.")
+
+
+def bench(
+    deployment: Deployment, *, threads: int | None, repeats: int, progress: Progress
+) -> dict[str, float | int | None]:
+    """Medians for ten seconds of sound, decoded to as many tokens as speech would give."""
+    with Listener(deployment, threads=threads, measure_memory=True) as listener:
+        usage = listener.usage
+        samples = vowels(min(_BENCH_SECONDS * SAMPLE_RATE, usage.max_samples))
+        seconds = len(samples) / SAMPLE_RATE
+        prompt = prompt_for(usage, min(usage.languages, default=None))
+        room = deployment.bundle.manifest.max_positions - len(prompt)
+        tokens = min(2 + round(seconds * _SPOKEN_TOKENS_PER_SECOND), room)
+        request = Request(prompt, tokens, ignore_stops=True)
+        # This run comes first because it also brings the weights into the page cache.
+        progress("Measuring memory", 0, 0)
+        list(listener.decode(samples, request))
+        peak = listener.peak_memory
+    runs, partials = [], []
+    with Listener(deployment, threads=threads) as listener:
+        for done in range(repeats):
+            progress("Timing", done, repeats)
+            start = time.perf_counter()
+            runs.append([time.perf_counter() - start for _ in listener.decode(samples, request)])
+            if usage.reach:
+                partials.append(_first_partial_seconds(deployment, samples, prompt, threads))
+    progress("Timing", repeats, repeats)
+    decoding = statistics.median(times[-1] - times[0] for times in runs)
+    return {
+        "audio_s": seconds,
+        "first_token_s": statistics.median(times[0] for times in runs),
+        "decode_tokens_per_s": (tokens - 1) / decoding if decoding else None,
+        "real_time_factor": statistics.median(times[-1] for times in runs) / seconds,
+        **({"first_partial_s": statistics.median(partials)} if partials else {}),
+        "peak_memory_bytes": peak,
+    }
+
+
+def _first_partial_seconds(
+    deployment: Deployment, samples: Samples, prompt: list[int], threads: int | None
+) -> float:
+    """From having the first audio to two tokens of it, with a runner that has to start."""
+    with Listener(deployment, threads=threads) as listener:
+        start = time.perf_counter()
+        listener.decode_so_far(samples[:PARTIAL_SAMPLES], Request(prompt, 2, ignore_stops=True))
+        return time.perf_counter() - start

@@ -1,0 +1,206 @@
+"""Comparing a device with the f32 NumPy reference, step by step on the same tokens."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from ...boards.protocol import Request
+from ...export.checkpoint import Checkpoint
+from ...export.errors import SkdeployError
+from ...export.language import LanguageModel, reference_logits
+from ...export.models import load_model
+from ...export.progress import Progress, silent
+from ...export.shapes import Array
+from ..bundles.bundle import Manifest, Weights
+from ..device.deployment import Deployment
+from ..device.selftest import tokens_and_logits
+from ..text.prompt import Prompter
+
+PROMPTS = (
+    "Why is the sky blue?",
+    "Write a Python function that reverses a list.",
+    "Turn on the kitchen light at 7:30, and tell me what 12 times 14 is.",
+)
+STEPS = 32
+MAX_STEPS = 512
+
+
+@dataclass(frozen=True)
+class Thresholds:
+    """What the means over all steps must reach."""
+
+    cosine: float
+    top1: float
+    kl: float
+
+
+THRESHOLDS: dict[Weights, Thresholds] = {
+    "f32": Thresholds(cosine=0.9999, top1=0.95, kl=0.0001),
+    "f16": Thresholds(cosine=0.9995, top1=0.9, kl=0.001),
+    "bf16": Thresholds(cosine=0.999, top1=0.85, kl=0.005),
+    "q8": Thresholds(cosine=0.99, top1=0.75, kl=0.02),
+    "q4": Thresholds(cosine=0.85, top1=0.4, kl=0.6),
+}
+_STEADY_STEPS = 32
+
+
+@dataclass(frozen=True)
+class Comparison:
+    label: str
+    steps: int
+    cosine: float
+    """The mean over the steps, as are `top1` and `kl`."""
+    min_cosine: float
+    top1: float
+    kl: float
+    """KL(reference ‖ device), in nats."""
+    first_divergence: int | None
+    """The first step, from 0, at which the reference would have chosen another token."""
+
+
+@dataclass(frozen=True)
+class Verification:
+    passed: bool
+    failures: list[str]
+    weights: Weights
+    thresholds: Thresholds
+    overall: Comparison
+    cases: list[Comparison]
+
+
+def verify(
+    deployment: Deployment,
+    prompts: Sequence[str] = (),
+    *,
+    model: str | Path | LanguageModel | None = None,
+    steps: int = STEPS,
+    raw: bool = False,
+    threads: int | None = None,
+    progress: Progress = silent,
+) -> Verification:
+    """Compare the logits of up to `steps` steps after each prompt.
+
+    For a speech bundle the prompts are audio files. `model` is the checkpoint, if it has moved,
+    or the model that went into `build_language_model`.
+    """
+    manifest = deployment.bundle.manifest
+    if manifest.kind == "function":
+        raise SkdeployError(
+            "A bundle of functions has no tokens to compare. Its self test checks it against "
+            "NumPy whenever it is pushed, or first runs on a device."
+        )
+    if not 1 <= steps <= MAX_STEPS:
+        raise SkdeployError(f"verify compares 1 to {MAX_STEPS} steps for each prompt, not {steps}.")
+    if model is not None and not isinstance(model, str | Path):
+        runs = _language_runs(deployment, model, prompts, steps, raw, threads, progress)
+    elif manifest.kind == "speech":
+        from .speech import compare
+
+        checkpoint = _checkpoint(manifest, model, progress)
+        runs = compare(
+            deployment, checkpoint, prompts, steps=steps, threads=threads, progress=progress
+        )
+    else:
+        loaded = load_model(_checkpoint(manifest, model, progress))
+        runs = _language_runs(deployment, loaded, prompts, steps, raw, threads, progress)
+    return judge([compare_logits(*run) for run in runs], manifest.weights)
+
+
+def compare_logits(label: str, reference: Array, device: Array) -> Comparison:
+    """Compare two [steps, vocabulary] arrays. Tokens that the reference rules out are skipped."""
+    rows = []
+    for expected, actual in zip(reference, device, strict=True):
+        allowed = np.isfinite(expected)
+        p, q = expected[allowed].astype(np.float64), actual[allowed].astype(np.float64)
+        log_p, log_q = p - np.logaddexp.reduce(p), q - np.logaddexp.reduce(q)
+        cosine = p @ q / max(np.linalg.norm(p) * np.linalg.norm(q), np.finfo(float).tiny)
+        rows.append((cosine, p.argmax() == q.argmax(), np.exp(log_p) @ (log_p - log_q)))
+    cosines, agreements, divergences = np.array(rows).T
+    return Comparison(
+        label=label,
+        steps=len(rows),
+        cosine=float(cosines.mean()),
+        min_cosine=float(cosines.min()),
+        top1=float(agreements.mean()),
+        kl=max(float(divergences.mean()), 0.0),
+        first_divergence=None if agreements.all() else int(agreements.argmin()),
+    )
+
+
+def judge(cases: list[Comparison], weights: Weights) -> Verification:
+    steps = [case.steps for case in cases]
+    diverged = [case.first_divergence for case in cases if case.first_divergence is not None]
+    overall = Comparison(
+        label="all",
+        steps=sum(steps),
+        cosine=float(np.average([case.cosine for case in cases], weights=steps)),
+        min_cosine=min(case.min_cosine for case in cases),
+        top1=float(np.average([case.top1 for case in cases], weights=steps)),
+        kl=float(np.average([case.kl for case in cases], weights=steps)),
+        first_divergence=min(diverged, default=None),
+    )
+    limits = _thresholds(weights, overall.steps)
+    failures = []
+    # Each test is negated, so that a NaN fails it.
+    if not overall.cosine >= limits.cosine:
+        failures.append(f"cosine {overall.cosine:.5f} is below {limits.cosine}")
+    if not overall.top1 >= limits.top1:
+        failures.append(f"top-1 agreement {overall.top1:.0%} is below {limits.top1:.0%}")
+    if not overall.kl <= limits.kl:
+        failures.append(f"KL {overall.kl:.2g} is above {limits.kl}")
+    return Verification(not failures, failures, weights, limits, overall, cases)
+
+
+def _thresholds(weights: Weights, steps: int) -> Thresholds:
+    """A mean over few steps strays further, and one or two near ties would decide its top-1."""
+    limits = THRESHOLDS[weights]
+    if steps >= _STEADY_STEPS:
+        return limits
+    slack = (_STEADY_STEPS / steps) ** 0.5
+    return Thresholds(round(1 - slack * (1 - limits.cosine), 5), 0, round(slack * limits.kl, 5))
+
+
+def _checkpoint(manifest: Manifest, model: str | Path | None, progress: Progress) -> Checkpoint:
+    source = model or manifest.source
+    if not source:
+        raise SkdeployError(
+            "This bundle was not built from a checkpoint. Call verify(deployment, model=...) "
+            "from Python, with the model that went into it."
+        )
+    try:
+        checkpoint = Checkpoint.open(source, progress=progress)
+    except SkdeployError as error:
+        raise SkdeployError(
+            f"{error}\nThe reference needs the bundle's checkpoint. If it has moved, give --model."
+        ) from error
+    if checkpoint.fingerprint() != manifest.fingerprint:
+        raise SkdeployError(
+            f"{source} is not the checkpoint that the bundle was built from, or has changed since. "
+            "Build again, or name the original with --model."
+        )
+    return checkpoint
+
+
+def _language_runs(
+    deployment: Deployment,
+    model: LanguageModel,
+    prompts: Sequence[str],
+    steps: int,
+    raw: bool,
+    threads: int | None,
+    progress: Progress,
+) -> Iterator[tuple[str, Array, Array]]:
+    """The device picks the tokens, so that the reference needs one pass and not one for each."""
+    prompter = Prompter(deployment.bundle.folder)
+    texts = prompts or PROMPTS
+    step = "Comparing with the reference"
+    for done, text in enumerate(texts):
+        progress(step, done, len(texts))
+        ids = prompter.ids(text, raw=raw)
+        count = max(1, min(steps, model.max_positions - len(ids) + 1))
+        request = Request(ids, count, logit_rows=count)
+        tokens, logits = tokens_and_logits(deployment, request, threads=threads)
+        yield text, reference_logits(model, [*ids, *tokens[:-1]], start=len(ids) - 1), logits
+    progress(step, len(texts), len(texts))

@@ -1,0 +1,111 @@
+"""Where a value comes from: flag, skdeploy.toml, last build or push, profile, default."""
+
+import json
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StrictBool
+
+from ...boards.profile import HOST, Count, Profile, Text
+from ...boards.tomlfile import read_toml, validate
+from ...export.errors import SkdeployError
+from ..bundles.bundle import Manifest, Weights
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SETTINGS_FILE = Path("skdeploy.toml")
+STATE_FILE = Path(".skdeploy/state.json")
+DEFAULT_BUNDLE = Path(".skdeploy/bundle")
+LOCAL = "local"
+STATE_VERSION = 1
+
+
+class Settings(BaseModel):
+    """The keys of skdeploy.toml, with their defaults."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    model: Text = DEFAULT_MODEL
+    board: Text = HOST
+    weights: Weights = "q8"
+    external_weights: StrictBool = False
+    kernels: StrictBool = True
+    bundle: Annotated[Path, AfterValidator(Path.expanduser)] = DEFAULT_BUNDLE
+    device: Text | None = None
+    remote_dir: Text | None = None
+    runner: Text | None = None
+    threads: Count | None = None
+    max_tokens: Annotated[int, Field(strict=True, ge=0)] | None = None
+    system: str | None = None
+
+    def device_for(self, profile: Profile) -> str:
+        return self.device or profile.device or LOCAL
+
+    def threads_for(self, profile: Profile) -> int | None:
+        return self.threads or profile.threads
+
+
+def load_settings(**flags: Any) -> Settings:
+    """The working folder's settings. A flag that is None was not given."""
+    chosen = _read_file() | {key: value for key, value in flags.items() if value is not None}
+    last = _read_state()
+    if chosen.get("device", last.get("device")) != last.get("device"):
+        # The folder of the last push is a folder on that board.
+        last.pop("remote_dir", None)
+    return validate(Settings, last | chosen, "options")
+
+
+def build_output(flag: Path | None) -> Path:
+    """Where to build. The last `-o` does not count: another board's bundle may be there."""
+    return flag or Path(_read_file().get("bundle", DEFAULT_BUNDLE))
+
+
+def unbuilt_keys(bundle: Path, manifest: Manifest) -> list[str]:
+    """The keys of skdeploy.toml that its own bundle was not built with."""
+    wanted = _read_file()
+    if bundle != wanted.get("bundle", DEFAULT_BUNDLE):
+        return []
+    if "model" in wanted and (folder := Path(wanted["model"]).expanduser()).is_dir():
+        wanted["model"] = str(folder.resolve())
+    if "board" in wanted:
+        wanted["board"] = Path(wanted["board"]).stem
+    built = {
+        "model": manifest.source,
+        "board": manifest.profile.name,
+        "weights": manifest.weights,
+        "external_weights": manifest.external_weights,
+        "kernels": manifest.kernels,
+    }
+    return [key for key, value in built.items() if wanted.get(key, value) != value]
+
+
+def remember(**values: str | Path | None) -> None:
+    """Keep what a build or push used, for later commands. None forgets a value."""
+    merged = _read_state() | values
+    kept = {key: str(value) for key, value in merged.items() if value is not None}
+    STATE_FILE.parent.mkdir(exist_ok=True)
+    STATE_FILE.with_name(".gitignore").write_text("*\n")
+    partial = STATE_FILE.with_suffix(f".{os.getpid()}")
+    partial.write_text(json.dumps({"version": STATE_VERSION, "settings": kept}, indent=2) + "\n")
+    partial.replace(STATE_FILE)
+
+
+def _read_file() -> dict[str, Any]:
+    if not SETTINGS_FILE.exists():
+        return {}
+    settings = validate(Settings, read_toml(SETTINGS_FILE), SETTINGS_FILE)
+    return settings.model_dump(exclude_unset=True)
+
+
+def _read_state() -> dict[str, Any]:
+    if not STATE_FILE.exists():
+        return {}
+    try:
+        state = json.loads(STATE_FILE.read_bytes())
+        if state["version"] > STATE_VERSION:
+            raise SkdeployError(f"{STATE_FILE} is from a later skdeploy. Upgrade, or delete it.")
+        return Settings.model_validate(state["settings"]).model_dump(exclude_unset=True)
+    except (ValueError, KeyError, TypeError) as error:
+        raise SkdeployError(
+            f"{STATE_FILE} is damaged. Delete it: it only records the last build and push."
+        ) from error

@@ -1,0 +1,1 @@
+"""A bundle on a device: running it there, and testing its known answer."""

@@ -1,0 +1,93 @@
+"""Which runner a device gets, and the flags that fit its cores."""
+
+from pathlib import Path
+from shlex import quote
+
+from ...boards.facts import Facts
+from ...boards.profile import Profile
+from ...boards.runner import choose_runner, iree_runner, portable_runner
+from ...export.errors import SkdeployError
+from ...export.progress import Progress, silent
+from ..transport import EmulatorTransport, Transport
+
+_MOST_DEFAULT_THREADS = 8
+
+
+def pick_runner(
+    transport: Transport,
+    facts: Facts,
+    profile: Profile,
+    choice: str | None = None,
+    *,
+    progress: Progress = silent,
+) -> Path | str:
+    """A `Path` is a file on this computer; a `str` is a program that the device already has.
+
+    `choice`, or else the profile's `runner`, may be `iree`, `portable`, or either of those.
+    """
+    choice = choice or profile.runner
+    arch = transport.arch if isinstance(transport, EmulatorTransport) else facts.arch
+    if choice == "portable" and profile.gpu:
+        raise SkdeployError("The portable runner has no Vulkan. Leave out the runner setting.")
+    if choice not in (None, "iree", "portable"):
+        return _named_runner(transport, str(choice))
+    if arch is None:
+        raise SkdeployError(f"There is no runner for {facts.machine}. Name one with --runner.")
+    if choice:
+        return (iree_runner if choice == "iree" else portable_runner)(arch, progress=progress)
+    if isinstance(transport, EmulatorTransport):
+        return transport.runner(progress=progress)
+    try:
+        return choose_runner(
+            arch,
+            profile.backend,
+            glibc=facts.glibc,
+            has_libstdcxx=facts.has_libstdcxx,
+            progress=progress,
+        )
+    except SkdeployError:
+        if facts.own_runner:
+            return facts.own_runner
+        raise
+
+
+def find_program(transport: Transport, name: str) -> str | None:
+    """The absolute path of the program `name` on the device."""
+    words = f'"$HOME"/{quote(name[2:])}' if name.startswith("~/") else quote(name)
+    found = transport.run(
+        f'path=$(command -v {words}) && [ -f "$path" ] && [ -x "$path" ] && '
+        'case $path in /*) echo "$path" ;; *) echo "$PWD/$path" ;; esac; true'
+    )
+    return found.strip() or None
+
+
+def _named_runner(transport: Transport, name: str) -> Path | str:
+    if program := find_program(transport, name):
+        return program
+    if (file := Path(name).expanduser()).is_file():
+        return file.absolute()
+    raise SkdeployError(
+        f"The runner {name} is neither a program on {transport.name} nor a file on this computer. "
+        "Give its path, `iree` or `portable`."
+    )
+
+
+def device_flags(profile: Profile, facts: Facts, threads: int | None = None) -> list[str]:
+    """The runner's flags for where to compute: by default, one thread for each big core."""
+    if profile.backend == "vulkan":
+        return ["--device=vulkan"]
+    threads = threads or profile.threads
+    little = [core for core in facts.cores if core not in facts.big_cores]
+    default = min(len(facts.big_cores) or 1, _MOST_DEFAULT_THREADS)
+    if (threads or default) == 1 and not little:
+        # With local-task, IREE's waiting thread spins and takes the core from its one worker.
+        return ["--device=local-sync"]
+    if little and (threads or default) <= len(facts.cores):
+        cores = [*facts.big_cores, *little][: threads or default]
+        topology = f"cpu_ids={','.join(map(str, cores))}"
+    elif threads is None and facts.arch == "x86_64":
+        # The runner then counts physical cores: a second hardware thread only slows a kernel.
+        topology = f"max_group_count={default}"
+    else:
+        topology = f"group_count={threads or default}"
+    return ["--device=local-task", f"--task_topology_{topology}"]

@@ -1,0 +1,1 @@
+"""Prompts, replies and chats with a language bundle."""

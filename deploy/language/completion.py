@@ -1,0 +1,70 @@
+"""One prompt, one reply."""
+
+from collections.abc import Sequence
+
+from ..device.deployment import Deployment
+from ..text.prompt import common_length, opening
+from ..text.tools import Tool, check_tools
+from .context import Context
+from .prefix_cache import DEFAULT_BUDGET_MB
+from .reply import DEFAULT_MAX_TOKENS, Reply, Result, prompter_of
+
+
+def stream(
+    deployment: Deployment,
+    prompt: str,
+    *,
+    system: str | None = None,
+    tools: Sequence[Tool] = (),
+    raw: bool = False,
+    max_tokens: int = DEFAULT_MAX_TOKENS,
+    ignore_eos: bool = False,
+    threads: int | None = None,
+    prefix_cache_mb: int = DEFAULT_BUDGET_MB,
+) -> Reply:
+    """The greedy reply to a prompt, token by token. The device starts at the first one asked for.
+
+    The system prompt and tools are computed once and kept on the device for later runs, in at
+    most `prefix_cache_mb` of its disk; 0 turns that off.
+    """
+    prompter, tools = prompter_of(deployment.bundle), check_tools(tools)
+    ids = prompter.ids(prompt, system=system, tools=tools, raw=raw)
+    known = prompter.known_ids(opening(system), tools) if system or tools else []
+    context = Context(deployment, threads=threads, prefix_cache_mb=prefix_cache_mb)
+    return Reply(
+        deployment.bundle,
+        context,
+        ids,
+        tools=tools,
+        max_tokens=max_tokens,
+        ignore_eos=ignore_eos,
+        before=lambda: context.share(known[: common_length(known, ids[:-1])]),
+        after=lambda result: context.close(),
+    )
+
+
+def generate(
+    deployment: Deployment,
+    prompt: str,
+    *,
+    system: str | None = None,
+    tools: Sequence[Tool] = (),
+    raw: bool = False,
+    max_tokens: int = DEFAULT_MAX_TOKENS,
+    ignore_eos: bool = False,
+    threads: int | None = None,
+    prefix_cache_mb: int = DEFAULT_BUDGET_MB,
+) -> Result:
+    """The whole reply to a prompt. The arguments are those of `stream`."""
+    with stream(
+        deployment,
+        prompt,
+        system=system,
+        tools=tools,
+        raw=raw,
+        max_tokens=max_tokens,
+        ignore_eos=ignore_eos,
+        threads=threads,
+        prefix_cache_mb=prefix_cache_mb,
+    ) as reply:
+        return reply.result()
