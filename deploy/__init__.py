@@ -16,12 +16,13 @@ if TYPE_CHECKING:
     from .device.selftest import SelfTestError
     from .language.chat import Chat, ChatFullError
     from .language.completion import generate, stream
-    from .language.reply import Reply, Result, Token
+    from .language.reply import Reply, Result
     from .release.connection import connect
     from .release.history import ReleaseStatus, rollback, status
     from .release.pushing import PushResult, push, push_all
     from .speech.transcript import Partial, Segment, Transcript
     from .speech.transcription import Transcription, transcribe
+    from .text.detokenizer import Token
     from .text.tool_calls import MalformedCall, ToolCall
     from .text.tools import load_tools
     from .transport import LinkError
@@ -41,7 +42,8 @@ else:
             ".device.failures": ["RunnerError"],
             ".release.history": ["ReleaseStatus", "rollback", "status"],
             ".release.pushing": ["PushResult", "push", "push_all"],
-            ".language.reply": ["Reply", "Result", "Token"],
+            ".language.reply": ["Reply", "Result"],
+            ".text.detokenizer": ["Token"],
             ".device.selftest": ["SelfTestError"],
             ".speech.transcript": ["Partial", "Segment", "Transcript"],
             ".speech.transcription": ["Transcription", "transcribe"],

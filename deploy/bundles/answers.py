@@ -11,7 +11,7 @@ from ...export.language import GrowingCache, LanguageModel
 from ...export.quantize import WeightPlan
 from ...export.shapes import Array, Dim, DType, TensorType, resolve
 from ...export.tensor import Tensor
-from ..device.selftest import ANSWERS, centred
+from .known import ANSWERS, centred
 from .reference import known_answer
 
 _PROMPT_TOKENS = 9

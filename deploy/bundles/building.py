@@ -21,9 +21,8 @@ from ...export.progress import Progress, silent
 from ...export.quantize import WeightPlan, plan_weights
 from ...export.shapes import Array
 from ...export.speech import is_speech
-from ..cli.settings import DEFAULT_BUNDLE, DEFAULT_MODEL
 from .answers import forward_graph, write_function_answers, write_language_answers
-from .bundle import Bundle, Weights, read_manifest
+from .bundle import DEFAULT_BUNDLE, DEFAULT_MODEL, Bundle, Weights, read_manifest
 from .fit import SHORTEST_CONTEXT, check_bundle_fits, check_graphs_fit
 from .staging import Contents, Recipe, describe, staged
 

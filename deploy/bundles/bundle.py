@@ -17,6 +17,8 @@ from ...boards.profile import Profile
 from ...boards.tomlfile import validate
 from ...export.errors import SkdeployError
 
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_BUNDLE = Path(".skdeploy/bundle")
 MANIFEST = "manifest.json"
 MODULE = "model.vmfb"
 PARAMETERS = "model.irpa"

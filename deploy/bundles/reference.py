@@ -14,7 +14,7 @@ from ...export.quantize import Blocks, WeightPlan
 from ...export.quantize.blocks import round_to_blocks
 from ...export.shapes import Array
 from ...export.tensor import Node, Tensor, apply
-from ..device.selftest import relative_error
+from .known import relative_error
 
 FLOAT_TOLERANCE = 0.01
 """Leaves room for a GPU's coarse sin and exp. A wrong kernel's error is near 1."""

@@ -12,12 +12,11 @@ from ...export.progress import Progress
 from ...export.quantize import WeightPlan
 from ...export.speech import allowed_tokens, forward_graph, load_speech_model, plan_speech_weights
 from ...export.speech_usage import SAMPLE_RATE
-from ..checks.speech import vowels
-from ..device.listener import Details
-from ..device.selftest import ANSWERS, centred
 from ..text.tokenizer import Tokenizer
 from .fit import check_graphs_fit
+from .known import ANSWERS, centred, vowels
 from .reference import known_answer
+from .speech_details import Details
 from .staging import Contents, Recipe
 
 _TEST_SAMPLES = 3 * SAMPLE_RATE // 4

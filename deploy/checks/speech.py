@@ -1,4 +1,4 @@
-"""The self test, `verify` and `bench` of a speech bundle."""
+"""`verify` and `bench` of a speech bundle."""
 
 import statistics
 import time
@@ -14,9 +14,10 @@ from ...export.progress import Progress
 from ...export.shapes import Array
 from ...export.speech import allowed_tokens, forward_graph, load_speech_model
 from ...export.speech_usage import SAMPLE_RATE
+from ..bundles.known import vowels
 from ..device.deployment import Deployment
 from ..device.listener import Listener
-from ..device.selftest import ANSWERS, SelfTestError, centred, check_answer
+from ..device.selftest import check_choices
 from ..speech.audio import Source
 from ..speech.pcm import Samples
 from ..speech.pieces import Cutter
@@ -25,45 +26,6 @@ from ..speech.transcription import PARTIAL_SAMPLES, prompt_for
 _VERIFIED_SECONDS = (1.3, 4.0)
 _BENCH_SECONDS = 10
 _SPOKEN_TOKENS_PER_SECOND = 4
-_SYLLABLE = SAMPLE_RATE // 4
-
-
-def vowels(count: int) -> Samples:
-    """A seeded sound with a voice's pitch, formants and rhythm, but no words."""
-    random = np.random.RandomState(count)
-    syllables = count // _SYLLABLE + 1
-    pitch, *formants = (
-        np.repeat(random.uniform(low, high, syllables), _SYLLABLE)[:count]
-        for low, high in ((100, 180), (300, 800), (900, 2300))
-    )
-    phase = np.cumsum(pitch) * (2 * np.pi / SAMPLE_RATE)
-    voice = np.zeros(count)
-    for harmonic in range(1, 24):
-        gain = sum(1 / (1 + ((harmonic * pitch - formant) / 90) ** 2) for formant in formants)
-        voice += gain * np.sin(harmonic * phase)
-    envelope = np.sin(np.arange(count) * (np.pi / _SYLLABLE)) ** 2
-    return np.asarray(0.1 * voice * envelope + random.normal(0, 0.002, count), np.float32)
-
-
-def self_test(deployment: Deployment) -> None:
-    with np.load(deployment.bundle.folder / ANSWERS) as answers, Listener(deployment) as listener:
-        prompt, forced = answers["prompt"].tolist(), answers["forced"].tolist()
-        steps = len(forced) + 1
-        request = Request(prompt, steps, forced=forced, ignore_stops=True, logit_rows=steps)
-        samples = answers["samples"]
-        if listener.usage.reach:  # So that the answer depends on the saved state too.
-            listener.decode_so_far(samples[: len(samples) * 3 // 4], Request(prompt, 1))
-        tokens, logits = listener.score(samples, request)
-        check_answer(deployment, answers["logits"], centred(logits), float(answers["tolerance"]))
-        _check_choices(deployment, tokens, np.where(answers["allowed"], logits, -np.inf))
-
-
-def _check_choices(deployment: Deployment, tokens: list[int], logits: Array) -> None:
-    if tokens != logits.argmax(-1).tolist():
-        raise SelfTestError(
-            f"{deployment.transport.name} chose tokens that do not have the largest logits, and "
-            "would give wrong results. `skdeploy doctor` examines the device."
-        )
 
 
 def compare(
@@ -90,7 +52,7 @@ def compare(
             progress(title, done, len(sounds))
             tokens, logits = listener.score(samples, Request(prompt, count, logit_rows=count))
             allowed = allowed_tokens(model, len(prompt) - 1, len(tokens))
-            _check_choices(deployment, tokens, np.where(allowed, logits, -np.inf))
+            check_choices(deployment, tokens, np.where(allowed, logits, -np.inf))
             graph = forward_graph(model, [*prompt, *tokens[:-1]], len(prompt) - 1)
             reference = np.where(allowed, evaluate(graph, samples)[0], -np.inf)
             # A step with one token to choose from would agree whatever the device computed.

@@ -7,11 +7,9 @@ from typing import Annotated
 import typer
 
 from ...boards.profile import load_profile
-from ..bundles.bundle import Bundle, Weights
+from ..bundles.bundle import DEFAULT_BUNDLE, DEFAULT_MODEL, Bundle, Weights
 from .common import JsonOption, note, open_bundle, print_json, show_progress, try_to_remember
 from .settings import (
-    DEFAULT_BUNDLE,
-    DEFAULT_MODEL,
     Settings,
     build_output,
     load_settings,

@@ -10,12 +10,10 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StrictBool
 from ...boards.profile import HOST, Count, Profile, Text
 from ...boards.tomlfile import read_toml, validate
 from ...export.errors import SkdeployError
-from ..bundles.bundle import Manifest, Weights
+from ..bundles.bundle import DEFAULT_BUNDLE, DEFAULT_MODEL, Manifest, Weights
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SETTINGS_FILE = Path("skdeploy.toml")
 STATE_FILE = Path(".skdeploy/state.json")
-DEFAULT_BUNDLE = Path(".skdeploy/bundle")
 LOCAL = "local"
 STATE_VERSION = 1
 

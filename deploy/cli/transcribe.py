@@ -9,9 +9,9 @@ from rich.cells import cell_len
 
 from ...export.errors import SkdeployError
 from ..device.deployment import Deployment
-from ..language.reply import Token
 from ..speech.transcript import Partial, Segment, Transcript
 from ..speech.transcription import Event, Transcription
+from ..text.detokenizer import Token
 from .common import note, print_json
 
 _CLEAR_LINE, _DIM, _PLAIN = "\x1b[K", "\x1b[2m", "\x1b[0m"

@@ -9,36 +9,20 @@ from shlex import quote
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel
 
 from ...boards.protocol import Request
 from ...boards.speech_protocol import NO_STATE, TRANSCRIBE, Resume, encode_request
 from ...export.errors import SkdeployError
-from ...export.speech_usage import SAMPLE_RATE, Usage
-from ..bundles.bundle import Bundle
-from ..speech.pcm import Samples
+from ...export.speech_usage import SAMPLE_RATE
+from ..bundles.speech_details import Details
 from ..transport.base import Closing
 from .decoding import check_request, read_tokens
 from .deployment import Deployment
 from .invocation import Invocation
 
+Samples = NDArray[np.float32]
+
 _STANDBY_WORDS = 3 * SAMPLE_RATE // 2
-
-
-class Details(BaseModel, frozen=True):
-    """A speech bundle's own part of the manifest."""
-
-    usage: Usage
-    state_widths: tuple[int, ...]
-
-    @classmethod
-    def of(cls, bundle: Bundle) -> "Details":
-        if bundle.manifest.kind != "speech":
-            raise SkdeployError(
-                f"{bundle.folder} is a {bundle.manifest.kind} bundle, which takes no audio. Build "
-                "a speech model, as in `skdeploy build openai/whisper-tiny`, or give --bundle."
-            )
-        return cls.model_validate(bundle.manifest.details)
 
 
 @dataclass(frozen=True)

@@ -2,21 +2,16 @@
 
 import io
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ...boards.protocol import Request
 from ...export.errors import SkdeployError
 from ..bundles.bundle import Bundle
+from ..bundles.known import ANSWERS, Array, centred, relative_error
 from .decoding import run_request
 from .deployment import Deployment
-
-ANSWERS = "answers.npz"
-
-# Not export.shapes.Array: every run imports this module, and that one loads ml_dtypes.
-Array = NDArray[Any]
+from .listener import Listener
 
 
 class SelfTestError(SkdeployError):
@@ -35,15 +30,7 @@ class Example:
 
 def self_test(deployment: Deployment) -> None:
     """Raise unless the device gives the answers that NumPy gave when the bundle was built."""
-    kind = deployment.bundle.manifest.kind
-    if kind == "language":
-        _test_language(deployment)
-    elif kind == "speech":
-        from ..checks import speech as trust
-
-        trust.self_test(deployment)
-    else:
-        _test_functions(deployment)
+    _TESTS[deployment.bundle.manifest.kind](deployment)
 
 
 def check_answer(deployment: Deployment, expected: Array, actual: Array, tolerance: float) -> None:
@@ -52,28 +39,6 @@ def check_answer(deployment: Deployment, expected: Array, actual: Array, toleran
         raise _failure(
             deployment, f"its results are off by {error:.0%}, where {tolerance:.0%} is allowed"
         )
-
-
-def relative_error(expected: Array, actual: Array) -> float:
-    """The difference's length over the expected values' length; infinite for a NaN in `actual`.
-
-    Values that are not finite in `expected` are left out.
-    """
-    if expected.shape != actual.shape:
-        return np.inf
-    known = np.isfinite(expected)
-    wanted, got = expected[known].astype(np.float64), actual[known].astype(np.float64)
-    if not np.isfinite(got).all():
-        return np.inf
-    # The floor keeps rounding noise around zero from counting as a large error.
-    length = max(float(np.linalg.norm(wanted)), 1e-3 * max(wanted.size, 1) ** 0.5)
-    return float(np.linalg.norm(got - wanted)) / length
-
-
-def centred(logits: Array) -> Array:
-    """A shift of a whole row changes no token, and a large one would hide errors that do."""
-    shifted: Array = logits - logits.mean(-1, keepdims=True)
-    return shifted
 
 
 def tokens_and_logits(
@@ -100,6 +65,27 @@ def _test_language(deployment: Deployment) -> None:
     check_answer(deployment, answers["logits"], centred(logits), float(answers["tolerance"]))
 
 
+def _test_speech(deployment: Deployment) -> None:
+    with np.load(deployment.bundle.folder / ANSWERS) as answers, Listener(deployment) as listener:
+        prompt, forced = answers["prompt"].tolist(), answers["forced"].tolist()
+        steps = len(forced) + 1
+        request = Request(prompt, steps, forced=forced, ignore_stops=True, logit_rows=steps)
+        samples = answers["samples"]
+        if listener.usage.reach:  # So that the answer depends on the saved state too.
+            listener.decode_so_far(samples[: len(samples) * 3 // 4], Request(prompt, 1))
+        tokens, logits = listener.score(samples, request)
+        check_answer(deployment, answers["logits"], centred(logits), float(answers["tolerance"]))
+        check_choices(deployment, tokens, np.where(answers["allowed"], logits, -np.inf))
+
+
+def check_choices(deployment: Deployment, tokens: list[int], logits: Array) -> None:
+    if tokens != logits.argmax(-1).tolist():
+        raise SelfTestError(
+            f"{deployment.transport.name} chose tokens that do not have the largest logits, and "
+            "would give wrong results. `skdeploy doctor` examines the device."
+        )
+
+
 def function_examples(bundle: Bundle) -> list[Example]:
     with np.load(bundle.folder / ANSWERS) as answers:
 
@@ -121,6 +107,9 @@ def _test_functions(deployment: Deployment) -> None:
             # Rounding may flip an index or a comparison, on a good device too.
             if expected.dtype.kind == "f":
                 check_answer(deployment, expected, actual, example.tolerance)
+
+
+_TESTS = {"language": _test_language, "speech": _test_speech, "function": _test_functions}
 
 
 def _failure(deployment: Deployment, finding: str) -> SelfTestError:

@@ -12,7 +12,7 @@ from ...boards.protocol import Request
 from ...export.errors import SkdeployError
 from ..bundles.bundle import Bundle
 from ..device.decoding import check_request
-from ..text.detokenizer import Detokenizer
+from ..text.detokenizer import Detokenizer, Token
 from ..text.prompt import Prompter
 from ..text.tool_calls import MalformedCall, ParsedReply, ToolCall, parse_reply, settled_length
 from ..text.tools import Tool, tool_names
@@ -22,13 +22,6 @@ from .context import Context
 DEFAULT_MAX_TOKENS = 512
 
 FinishReason = Literal["stop", "length", "interrupted"]
-
-
-@dataclass(frozen=True)
-class Token:
-    id: int
-    text: str
-    """What this token adds to the reply's text: nothing for half a character or a tool call."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,10 +12,10 @@ from ...boards.protocol import Request
 from ...export.errors import SkdeployError
 from ...export.speech_languages import language_id
 from ...export.speech_usage import SAMPLE_RATE, Usage
+from ..bundles.speech_details import Details
 from ..device.deployment import Deployment
-from ..device.listener import Details, Listener
-from ..language.reply import Token
-from ..text.detokenizer import Detokenizer
+from ..device.listener import Listener
+from ..text.detokenizer import Detokenizer, Token
 from ..text.tokenizer import Tokenizer
 from ..transport.base import Closing
 from .audio import Audio, Source

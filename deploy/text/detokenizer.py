@@ -1,8 +1,17 @@
 """Text from a stream of ids, in whole characters."""
 
+from dataclasses import dataclass
+
 from .tokenizer import Tokenizer
 
 _REPLACEMENT = "\ufffd"
+
+
+@dataclass(frozen=True)
+class Token:
+    id: int
+    text: str
+    """What this token adds to the reply's text: nothing for half a character or a tool call."""
 
 
 class Detokenizer:

@@ -8,17 +8,12 @@ import pytest
 
 from skdeploy.deploy.bundles.building import build_functions
 from skdeploy.deploy.bundles.bundle import MODULE, FileEntry
+from skdeploy.deploy.bundles.known import ANSWERS, centred, relative_error
 from skdeploy.deploy.bundles.reference import known_answer
 from skdeploy.deploy.checks.benchmarking import bench
 from skdeploy.deploy.checks.verification import Comparison, compare_logits, judge, verify
 from skdeploy.deploy.device.decoding import score
-from skdeploy.deploy.device.selftest import (
-    ANSWERS,
-    SelfTestError,
-    centred,
-    relative_error,
-    self_test,
-)
+from skdeploy.deploy.device.selftest import SelfTestError, self_test
 from skdeploy.deploy.release.connection import connect
 from skdeploy.export import TensorType, ops, trace, weight
 from skdeploy.export.checkpoint import Checkpoint
