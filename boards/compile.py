@@ -16,7 +16,7 @@ from ..export.quantize import WeightPlan
 from .archive import write_archive
 from .decoder import Decoder
 from .flags import compiler_flags
-from .footprint import check_bindings, scratch_bytes, streamed_bytes
+from .footprint import bindable_context, check_bindings, scratch_bytes, streamed_bytes
 from .host import DeviceTensor
 from .kernels.cpu import cpu_kernels
 from .kernels.interface import PREFILL_CHUNK
@@ -55,6 +55,8 @@ class Compiled:
     prefill_chunk: int = PREFILL_CHUNK
     can_rewind: bool = False
     """Whether a saved state serves for a prefix of its positions too."""
+    max_positions: int = 0
+    """The context: how many positions a request may use."""
 
 
 def new_module(plan: WeightPlan, profile: Profile, *, kernels: bool) -> Module:
@@ -70,22 +72,34 @@ def compile_language_model(
     profile: Profile,
     folder: Path,
     *,
+    context: int | None = None,
     kernels: bool = True,
     external_weights: bool = False,
     progress: Progress = silent,
 ) -> Compiled:
-    """A module with the entry `generate`."""
+    """Compiles a module with the entry `generate`, for requests of up to `context` positions.
+
+    The default is the longest context that the model has and the board can bind. The model is
+    traced in the same way for any context, so its RoPE scaling and its logits do not change.
+    """
     progress("Tracing", 0, 0)
     module = new_module(plan, profile, kernels=kernels)
     decoder = Decoder(module, model.attention, model.hidden)
     head = decoder.head(model.logits)
     add_generate(decoder, head, stop_ids)
-    largest = decoder.largest_extents(model.max_positions)
-    check_bindings([decoder.prefill, decoder.decode, head], largest, profile)
+    context = bindable_context(
+        [decoder.prefill, decoder.decode, head],
+        # The loop also allocates a position for the last token made, which is never fed back.
+        lambda positions: decoder.largest_extents(positions + 1),
+        profile,
+        # If not even one prefill chunk fits, the model is too wide, and a default would hide it.
+        shortest=context or min(decoder.chunk, model.max_positions),
+        longest=context or model.max_positions,
+    )
     compiled = compile_module(
         module, profile, folder, external_weights=external_weights, progress=progress
     )
-    return with_decoder_facts(compiled, decoder, head, model.max_positions)
+    return with_decoder_facts(compiled, decoder, head, context)
 
 
 def with_decoder_facts(
@@ -102,6 +116,7 @@ def with_decoder_facts(
             [decoder.prefill, head], decoder.largest_extents(max_positions)
         ),
         can_rewind=len(growing) == len(layouts),
+        max_positions=max_positions,
     )
 
 

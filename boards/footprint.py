@@ -1,6 +1,7 @@
 """How much memory prepared graphs bind, hold and read."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from ..export import primitives as p
 from ..export.errors import SkdeployError, TraceError
@@ -11,7 +12,7 @@ from ..export.tensor import Node, Tensor
 from .dispatch import Dispatch, InPlace
 from .profile import Profile
 
-_MIB = 1 << 20
+_RAISE_THE_LIMIT = "If the driver allows it, raise gpu.max_binding_bytes in the profile."
 
 
 def _bytes(type_: TensorType, extents: Mapping[Dim, int]) -> int:
@@ -42,20 +43,62 @@ def _scratch(graphs: Sequence[Graph]) -> Iterator[Tensor]:
 
 def check_bindings(graphs: Sequence[Graph], extents: Mapping[Dim, int], profile: Profile) -> None:
     """Refuses a tensor that the GPU could not bind. IREE does not check, nor do some drivers."""
-    if profile.gpu is None:
-        return
+    if problem := _binding_problem(_bound_tensors(graphs), extents, profile):
+        raise SkdeployError(f"{problem} {_RAISE_THE_LIMIT}")
+
+
+def bindable_context(
+    graphs: Sequence[Graph],
+    extents_at: Callable[[int], Mapping[Dim, int]],
+    profile: Profile,
+    *,
+    shortest: int,
+    longest: int,
+) -> int:
+    """Returns the longest context, from `shortest` to `longest`, whose tensors the GPU can bind.
+
+    `extents_at` gives the graphs' largest extents for a context. A CPU can bind any context.
+    """
+    tensors = _bound_tensors(graphs)
+
+    def problem_at(context: int) -> str | None:
+        return _binding_problem(tensors, extents_at(context), profile)
+
+    # No tensor shrinks as the context grows, so the contexts that fit come first.
+    fitting = bisect_left(range(1, longest + 1), True, key=lambda n: problem_at(n) is not None)
+    if fitting >= shortest:
+        return fitting
+    if not fitting:
+        raise SkdeployError(f"{problem_at(1)} No context is short enough. {_RAISE_THE_LIMIT}")
+    raise SkdeployError(
+        f"A context of {shortest:,} positions cannot be bound. {problem_at(shortest)}\n"
+        f"The longest that can is --context {fitting}. {_RAISE_THE_LIMIT}"
+    )
+
+
+def _bound_tensors(graphs: Sequence[Graph]) -> list[tuple[str, TensorType]]:
+    """Returns each distinct tensor that a dispatch binds, with its name in messages."""
     bound = [(f"Weight {name}", weight.type) for name, weight in parameters_of(graphs).items()]
     bound += [("An input or a layer's cache", x.type) for graph in graphs for x in graph.inputs]
     bound += [("A result", x.type) for graph in graphs for x in graph.outputs]
     bound += [("An intermediate result", x.type) for x in _scratch(graphs)]
+    return list(dict.fromkeys(bound))
+
+
+def _binding_problem(
+    tensors: Sequence[tuple[str, TensorType]], extents: Mapping[Dim, int], profile: Profile
+) -> str | None:
+    """Returns a sentence about the first tensor over the GPU's limit, or None if all fit."""
+    if profile.gpu is None:
+        return None
     limit = profile.gpu.max_binding_bytes
-    for what, type_ in bound:
+    for what, type_ in tensors:
         if (size := _bytes(type_, extents)) > limit:
-            raise SkdeployError(
-                f"{what}, {type_}, takes up to {size / _MIB:.4g} MiB, but {profile.name} can bind "
-                f"{limit / _MIB:.4g} MiB. Raise gpu.max_binding_bytes in the profile if the driver "
-                "allows it, or for a cache lower max_position_embeddings in config.json."
+            return (
+                f"{what}, {type_}, takes up to {size:,} bytes, "
+                f"but {profile.name} can bind {limit:,}."
             )
+    return None
 
 
 def scratch_bytes(graphs: Sequence[Graph], extents: Mapping[Dim, int]) -> int:

@@ -29,9 +29,11 @@ def forward_graph(model: LanguageModel, tokens: int, start: int = 0) -> Graph:
     return trace(forward, TensorType([tokens], DType.I32))
 
 
-def write_language_answers(model: LanguageModel, plan: WeightPlan, folder: Path) -> None:
-    """One prefill and a few decode steps, on ids from all over the table."""
-    count = min(_PROMPT_TOKENS + _DECODE_STEPS, model.max_positions)
+def write_language_answers(
+    model: LanguageModel, plan: WeightPlan, context: int, folder: Path
+) -> None:
+    """Stores the logits of one prefill and a few decode steps, on ids from all over the table."""
+    count = min(_PROMPT_TOKENS + _DECODE_STEPS, context)
     prompt = max(1, count - _DECODE_STEPS)
     # The ends of a vocabulary hold special tokens, whose embeddings may never have been trained.
     ids = (np.linspace(0.05, 0.9, count) * model.vocab_size).astype(np.int32)

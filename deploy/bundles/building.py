@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache, partial
 from importlib.metadata import version
+from numbers import Integral
 from pathlib import Path
 
 from ... import boards, deploy, export
@@ -39,15 +40,19 @@ def build(
     weights: Weights = "q8",
     external_weights: bool = False,
     kernels: bool = True,
+    context: int | None = None,
     output: str | Path = DEFAULT_BUNDLE,
     progress: Progress = silent,
 ) -> Bundle:
     """Build a checkpoint, given as a folder or a Hugging Face id, for a board.
 
+    `context` caps a language model's positions. By default it is the model's own limit or, on a
+    GPU, the longest that can be bound. The manifest's `max_positions` gives the result.
+
     A bundle at `output` is reused if it is whole and nothing that went into it has changed.
     Otherwise it stays as it is until the new one is complete.
     """
-    recipe = _recipe(board, weights, external_weights, kernels)
+    recipe = _recipe(board, weights, external_weights, kernels, context)
     progress(f"Reading {model}", 0, 0)
     checkpoint = Checkpoint.open(model, progress=progress)
     fingerprint = checkpoint.fingerprint()
@@ -78,10 +83,14 @@ def build_language_model(
     weights: Weights = "q8",
     external_weights: bool = False,
     kernels: bool = True,
+    context: int | None = None,
     progress: Progress = silent,
 ) -> Bundle:
-    """Build a model of your own. With its tokenizer's files, the bundle takes text, as any does."""
-    recipe = _recipe(board, weights, external_weights, kernels)
+    """Build a model of your own. With its tokenizer's files, the bundle takes text, as any does.
+
+    `context` caps the positions, as in `build`.
+    """
+    recipe = _recipe(board, weights, external_weights, kernels, context)
 
     def assemble(folder: Path) -> Contents:
         _check_model_fits(model, recipe)
@@ -132,8 +141,18 @@ def build_functions(
     return _write(output, recipe, assemble, model=name)
 
 
-def _recipe(board: Board, weights: Weights, external_weights: bool, kernels: bool) -> Recipe:
-    return Recipe(load_profile(board), WeightPlan(weights).format, external_weights, kernels)
+def _recipe(
+    board: Board, weights: Weights, external_weights: bool, kernels: bool, context: object = None
+) -> Recipe:
+    if context is not None:
+        if isinstance(context, bool) or not isinstance(context, Integral) or int(context) < 1:
+            raise SkdeployError(
+                f"The context is {context!r}, but should be a whole number of positions, 1 or more."
+            )
+        context = int(context)
+    return Recipe(
+        load_profile(board), WeightPlan(weights).format, external_weights, kernels, context
+    )
 
 
 def _write(
@@ -163,9 +182,15 @@ def _assemble_checkpoint(
 
 
 def _check_model_fits(model: LanguageModel, recipe: Recipe) -> None:
-    positions = min(SHORTEST_CONTEXT, model.max_positions)
+    context = recipe.context or model.max_positions
+    if context > model.max_positions:
+        raise SkdeployError(
+            f"A context of {context:,} positions is longer than the model's own limit. "
+            f"Give --context {model.max_positions} or less, or leave it out."
+        )
+    positions = min(SHORTEST_CONTEXT, context)
     values = sum(2 * positions * layer.kv_heads * layer.head_dim for layer in model.attention)
-    check_graphs_fit([forward_graph(model, 1)], recipe, cache_values=values)
+    check_graphs_fit([forward_graph(model, 1)], recipe, positions=positions, cache_values=values)
 
 
 def _assemble_language(
@@ -182,18 +207,19 @@ def _assemble_language(
         stop_ids,
         recipe.profile,
         folder,
+        context=recipe.context,
         kernels=recipe.kernels,
         external_weights=recipe.external_weights,
         progress=progress,
     )
     progress(_ANSWERING, 0, 0)
-    write_language_answers(model, plan, folder)
+    write_language_answers(model, plan, compiled.max_positions, folder)
     return Contents(
         kind="language",
         compiled=compiled,
         vocab_size=model.vocab_size,
-        max_positions=model.max_positions,
         stop_ids=stop_ids,
+        details={"model_positions": model.max_positions},
     )
 
 

@@ -14,7 +14,7 @@ from .staging import Recipe
 ADDRESS_SPACE_32 = 1792 << 20
 """Many 32-bit kernels give a process 2 GiB, and its program, stacks and heap take some."""
 SHORTEST_CONTEXT = 256
-"""A language model must fit with this many positions in its cache."""
+"""A language model must fit with this many positions in its cache, if its context has them."""
 
 _BYTES_PER_WEIGHT: dict[Weights, float] = {
     "f32": 4,
@@ -25,8 +25,10 @@ _BYTES_PER_WEIGHT: dict[Weights, float] = {
 }
 
 
-def check_graphs_fit(graphs: Sequence[Graph], recipe: Recipe, *, cache_values: int = 0) -> None:
-    """Judge by shapes alone. `cache_values` counts the numbers in the shortest KV cache."""
+def check_graphs_fit(
+    graphs: Sequence[Graph], recipe: Recipe, *, positions: int = 0, cache_values: int = 0
+) -> None:
+    """Judge by shapes alone. `cache_values` counts the numbers in a KV cache of `positions`."""
     matrices = matrices_of(graphs)
     converted = sum(math.prod(weight.shape) for weight in matrices.values())
     kept = sum(p.type.nbytes for name, p in parameters_of(graphs).items() if name not in matrices)
@@ -48,7 +50,7 @@ def check_graphs_fit(graphs: Sequence[Graph], recipe: Recipe, *, cache_values: i
         else f"Even q4 needs {megabytes(totals['q4'])}. A model of up to about "
         f"{largest['q8']:,.0f} million parameters would fit as q8, or {largest['q4']:,.0f} as q4."
     )
-    cache = f" and {megabytes(cache_bytes)} of cache for {SHORTEST_CONTEXT} positions"
+    cache = f" and {megabytes(cache_bytes)} of cache for {positions} positions"
     raise SkdeployError(
         f"The model does not fit {place}: as {recipe.weights} it needs {megabytes(weight_bytes)} "
         f"of weights{cache if cache_bytes else ''}.\n{advice}"

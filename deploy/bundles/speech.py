@@ -24,6 +24,11 @@ _TEST_TOKENS = 3
 
 
 def assemble(checkpoint: Checkpoint, recipe: Recipe, folder: Path, progress: Progress) -> Contents:
+    if recipe.context is not None:
+        raise SkdeployError(
+            f"A context is for language models, and {checkpoint.name} is a speech model. "
+            "Leave out --context, and the key 'context' in skdeploy.toml."
+        )
     model = load_speech_model(checkpoint)
     Tokenizer(checkpoint.folder)  # A missing or damaged one should not wait for the first run.
     if not checkpoint.stop_ids:
@@ -47,7 +52,6 @@ def assemble(checkpoint: Checkpoint, recipe: Recipe, folder: Path, progress: Pro
         kind="speech",
         compiled=compiled,
         vocab_size=model.vocab_size,
-        max_positions=model.max_positions,
         stop_ids=checkpoint.stop_ids,
         details=details.model_dump(mode="json"),
     )

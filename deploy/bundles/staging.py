@@ -26,6 +26,8 @@ class Recipe:
     weights: Weights
     external_weights: bool = False
     kernels: bool = True
+    context: int | None = None
+    """None means the longest that the model has and the board can bind."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +37,6 @@ class Contents:
     kind: Kind
     compiled: "Compiled"
     vocab_size: int = 0
-    max_positions: int = 0
     stop_ids: Sequence[int] = ()
     details: Mapping[str, Any] = field(default_factory=dict)
 
@@ -52,7 +53,7 @@ def describe(folder: Path, recipe: Recipe, contents: Contents, **origin: str) ->
         "flags": compiled.flags,
         "entries": compiled.entries,
         "vocab_size": contents.vocab_size,
-        "max_positions": contents.max_positions,
+        "max_positions": compiled.max_positions,
         "stop_ids": contents.stop_ids,
         "prefill_chunk": compiled.prefill_chunk,
         "can_rewind": compiled.can_rewind,

@@ -194,12 +194,16 @@ def _language_runs(
 ) -> Iterator[tuple[str, Array, Array]]:
     """The device picks the tokens, so that the reference needs one pass and not one for each."""
     prompter = Prompter(deployment.bundle.folder)
+    context = deployment.bundle.manifest.max_positions
     texts = prompts or PROMPTS
     step = "Comparing with the reference"
     for done, text in enumerate(texts):
         progress(step, done, len(texts))
         ids = prompter.ids(text, raw=raw)
-        count = max(1, min(steps, model.max_positions - len(ids) + 1))
+        if not prompts and len(ids) > context:
+            # The user cannot shorten a built-in prompt. Half the context is left for the steps.
+            ids = ids[-max(1, context // 2) :]
+        count = max(1, min(steps, context - len(ids) + 1))
         request = Request(ids, count, logit_rows=count)
         tokens, logits = tokens_and_logits(deployment, request, threads=threads)
         yield text, reference_logits(model, [*ids, *tokens[:-1]], start=len(ids) - 1), logits

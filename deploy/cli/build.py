@@ -39,6 +39,15 @@ def command(
         bool | None,
         typer.Option("--kernels/--no-kernels", help="Use the tuned kernels. Default: yes."),
     ] = None,
+    context: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N",
+            min=1,
+            help="The most positions, for prompt and reply together. "
+            "Default: the model's limit or, on a GPU, the longest that can be bound.",
+        ),
+    ] = None,
     output: Annotated[
         Path | None,
         typer.Option("--output", "-o", metavar="DIR", help=f"Default: {DEFAULT_BUNDLE}."),
@@ -52,6 +61,7 @@ def command(
         weights=weights,
         external_weights=external_weights,
         kernels=kernels,
+        context=context,
         bundle=build_output(output),
     )
     bundle = _build(settings)
@@ -83,6 +93,7 @@ def _build(settings: Settings) -> Bundle:
             weights=settings.weights,
             external_weights=settings.external_weights,
             kernels=settings.kernels,
+            context=settings.context,
             output=settings.bundle,
             progress=progress,
         )
@@ -90,6 +101,12 @@ def _build(settings: Settings) -> Bundle:
         model=settings.model, board=settings.board, weights=settings.weights, bundle=settings.bundle
     )
     manifest = bundle.manifest
+    own_limit = manifest.details.get("model_positions", manifest.max_positions)
+    if settings.context is None and manifest.max_positions < own_limit:
+        note(
+            f"The context is {manifest.max_positions:,} of the model's {own_limit:,} positions: "
+            f"the longest that {manifest.profile.name} can bind."
+        )
     note(
         f"{manifest.model} is ready for {manifest.profile.name}: {manifest.weights}, "
         f"{megabytes(manifest.device_bytes)}, in {time.monotonic() - start:.1f} s."

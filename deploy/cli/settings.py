@@ -28,6 +28,7 @@ class Settings(BaseModel):
     weights: Weights = "q8"
     external_weights: StrictBool = False
     kernels: StrictBool = True
+    context: Count | None = None
     bundle: Annotated[Path, AfterValidator(Path.expanduser)] = DEFAULT_BUNDLE
     device: Text | None = None
     remote_dir: Text | None = None
@@ -73,6 +74,7 @@ def unbuilt_keys(bundle: Path, manifest: Manifest) -> list[str]:
         "weights": manifest.weights,
         "external_weights": manifest.external_weights,
         "kernels": manifest.kernels,
+        "context": manifest.max_positions,
     }
     return [key for key, value in built.items() if wanted.get(key, value) != value]
 

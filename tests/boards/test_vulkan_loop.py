@@ -138,18 +138,19 @@ def test_sharded_tables_give_the_right_logits_and_no_binding_passes_the_limit(
 
 
 @pytest.mark.parametrize(
-    ("changes", "kernels", "message"),
+    ("changes", "options", "message"),
     [
-        ({"max_position_embeddings": 1024}, True, "a layer's cache.* takes up to 0.25 MiB"),
-        ({"intermediate_size": 1024}, True, "An intermediate result"),
-        ({}, False, "An intermediate result"),
+        ({"max_position_embeddings": 1024}, {"context": 1024}, "a layer's cache"),
+        ({"intermediate_size": 1024}, {}, "An intermediate result"),
+        ({}, {"kernels": False, "context": POSITIONS}, "An intermediate result"),
+        ({"vocab_size": 40_000}, {}, "(?=.*No context is short enough)A result"),
     ],
-    ids=["cache", "activations", "attention-scores"],
+    ids=["cache", "activations", "attention-scores", "logits"],
 )
-def test_what_cannot_be_bound_is_refused_at_build_time(tmp_path, changes, kernels, message):
+def test_what_cannot_be_bound_is_refused_at_build_time(tmp_path, changes, options, message):
     model, profile = write_model(tmp_path / "model", **changes), with_limit(LIMIT)
-    with pytest.raises(SkdeployError, match=f"{message}.*valhall4 can bind 0.1431 MiB"):
-        compile_language_model(model, WeightPlan("f32"), [], profile, tmp_path, kernels=kernels)
+    with pytest.raises(SkdeployError, match=f"{message}.*valhall4 can bind 150,000"):
+        compile_language_model(model, WeightPlan("f32"), [], profile, tmp_path, **options)
 
 
 @pytest.mark.parametrize(("family", "weights"), [("llama", "f32"), ("qwen3", "q8")])

@@ -64,6 +64,7 @@ def test_the_bare_commands_follow_a_build_which_is_reused_until_something_change
     for change in (
         {"weights": "q8"},
         {"kernels": False},
+        {"context": 100},
         {"external_weights": True},
         {"board": other_board},
     ):

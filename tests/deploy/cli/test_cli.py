@@ -40,6 +40,7 @@ def test_boards_lists_and_shows(tmp_path):
         (["build", "--board", "rip5"], 1, "Did you mean 'rpi5'?"),
         (["build", "./absent"], 1, "There is no folder ./absent"),
         (["build", "--weights", "q3"], 2, "q3"),
+        (["build", "--context", "0"], 2, "--context"),
         (["bench"], 1, "Make one with `skdeploy build`"),
         (["biuld"], 2, "biuld"),
     ],

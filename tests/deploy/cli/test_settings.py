@@ -10,6 +10,7 @@ from skdeploy.deploy.cli.settings import (
     build_output,
     load_settings,
     remember,
+    unbuilt_keys,
 )
 from skdeploy.export.errors import SkdeployError
 from tests.support.bundles import copy_of, tiny_bundle
@@ -63,6 +64,13 @@ def test_a_bundle_that_the_file_no_longer_describes_gets_a_warning():
     assert "not built with the model and weights" in skdeploy("run", "hi", "--max-tokens", 1).stderr
 
 
+def test_the_files_context_is_compared_with_the_bundles():
+    manifest = tiny_bundle().manifest.model_copy(update={"max_positions": 64})
+    for text, keys in {"": [], "context = 64": [], "context = 65": ["context"]}.items():
+        SETTINGS_FILE.write_text(text)
+        assert unbuilt_keys(DEFAULT_BUNDLE, manifest) == keys
+
+
 def test_a_bundle_in_the_home_folder():
     SETTINGS_FILE.write_text('bundle = "~/bundles/pi"')
     assert load_settings().bundle == Path.home() / "bundles/pi"
@@ -79,6 +87,8 @@ def test_a_file_as_windows_saves_it():
     [
         ('remote-dir = "x"', "unknown key 'remote-dir'. Did you mean 'remote_dir'"),
         ('weights = "int8"', "'weights' is 'int8', but should be 'q8'"),
+        ("context = 0", "'context' is 0"),
+        ('context = "4k"', "'context' is '4k'"),
         ('kernels = "no"', "'kernels' is 'no'"),
         ('model = "C:\\Users\\me"', "backslashes"),
     ],
