@@ -24,7 +24,7 @@ from skdeploy.boards.host import DeviceTensor
 from skdeploy.boards.kernels.values import INDEX
 from skdeploy.boards.profile import Profile, load_profile
 from skdeploy.boards.runner import portable_runner
-from skdeploy.deploy.cli.settings import DEFAULT_MODEL
+from skdeploy.deploy.bundles.bundle import DEFAULT_MODEL
 from skdeploy.deploy.transport.emulator import EmulatorTransport
 from skdeploy.export import ops
 from skdeploy.export.checkpoint import Checkpoint

@@ -16,7 +16,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from skdeploy.deploy.cli.settings import DEFAULT_MODEL
+from skdeploy.deploy.bundles.bundle import DEFAULT_MODEL
 from skdeploy.export.checkpoint import Checkpoint
 
 MOST_SECONDS = 60

@@ -18,7 +18,7 @@ from pathlib import Path
 from shlex import quote
 
 from benchmarks.timing import host_bundle
-from skdeploy.deploy.cli.settings import DEFAULT_MODEL
+from skdeploy.deploy.bundles.bundle import DEFAULT_MODEL
 from skdeploy.deploy.device.deployment import Deployment
 from skdeploy.deploy.language.chat import Chat
 from skdeploy.deploy.language.completion import stream

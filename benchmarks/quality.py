@@ -18,8 +18,8 @@ from tokenizers import Tokenizer
 
 from benchmarks.gguf_peer import peer_logits, peer_model, weight_bytes
 from benchmarks.timing import host_bundle
+from skdeploy.deploy.bundles.bundle import DEFAULT_MODEL
 from skdeploy.deploy.checks.verification import Comparison, compare_logits
-from skdeploy.deploy.cli.settings import DEFAULT_MODEL
 from skdeploy.deploy.device.decoding import score
 from skdeploy.deploy.release.connection import connect
 from skdeploy.export.checkpoint import Checkpoint

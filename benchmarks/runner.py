@@ -11,8 +11,7 @@ import sys
 from pathlib import Path
 
 from benchmarks.timing import Ours, Timing, host_bundle
-from skdeploy.deploy.bundles.bundle import Bundle
-from skdeploy.deploy.cli.settings import DEFAULT_MODEL
+from skdeploy.deploy.bundles.bundle import DEFAULT_MODEL, Bundle
 
 PROMPT_TOKENS, STEPS = 8, 64
 NOISE = 0.02

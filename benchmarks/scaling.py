@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.timing import Ours, host_bundle
-from skdeploy.deploy.cli.settings import DEFAULT_MODEL
+from skdeploy.deploy.bundles.bundle import DEFAULT_MODEL
 
 DEPTHS = [512, 1024, 2048, 3072, 4096, 5120]
 STEPS = 48

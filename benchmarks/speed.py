@@ -22,8 +22,7 @@ import numpy as np
 
 from benchmarks.gguf_peer import compile_c, peer_model
 from benchmarks.timing import Ours, Peer, Timing, host_bundle, model_source
-from skdeploy.deploy.bundles.bundle import MODULE
-from skdeploy.deploy.cli.settings import DEFAULT_MODEL
+from skdeploy.deploy.bundles.bundle import DEFAULT_MODEL, MODULE
 from skdeploy.export.checkpoint import Checkpoint
 
 SHORT_PROMPT = 8

@@ -18,7 +18,7 @@ from skdeploy.boards.features import host_arch
 from skdeploy.boards.kernels.interface import PREFILL_CHUNK
 from skdeploy.boards.profile import Profile, load_profile
 from skdeploy.boards.runner import iree_runner
-from skdeploy.deploy.cli.settings import DEFAULT_MODEL
+from skdeploy.deploy.bundles.bundle import DEFAULT_MODEL
 from skdeploy.export import ops
 from skdeploy.export.checkpoint import Checkpoint
 from skdeploy.export.graph import trace

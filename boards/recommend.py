@@ -19,7 +19,21 @@ _CHIPS = {
 """Profiles by the device tree's name for the chip."""
 _GENERAL = ("x86-64", "arm64-dotprod", "arm64", "arm32-dotprod", "arm32")
 """Fastest first within an architecture."""
-_GPUS = {r"Mali-G[67]15\b": "valhall4", r"Mali-G([3567]10|57|68|7[78])\b": "valhall3"}
+_MALI = {
+    "valhall3": (
+        "G57 G68 G77 G78 G78AE TNAX LBEX TTRX TBEX TBAX",  # Valhall, 1st and 2nd generation
+        "G310 G510 G610 G710 TVAX TGRX LODX TODX",  # Valhall, 3rd generation
+    ),
+    "valhall4": (
+        "G615 G715 LTUX TTUX",  # Valhall, 4th generation
+        "G620 G720 G625 G725 G925 G1 LTIX TTIX LKRX TKRX LDRX TDRX IDRX",  # Arm's 5th generation
+    ),
+}
+"""Each profile's GPUs, by product name and by the code name that some libmali builds report.
+
+IREE has no target for the 5th generation, whose subgroups of 16 and dot products suit valhall4.
+"""
+_MALI_MODEL = re.compile(r"\b(?:MALI|IMMORTALIS)[- ]([A-Z0-9]{2,5})\b")
 
 
 def recommend_cpu_profile(facts: Facts) -> str | None:
@@ -33,12 +47,18 @@ def recommend_cpu_profile(facts: Facts) -> str | None:
 
 
 def recommend_gpu_profile(device: VulkanDevice | None) -> str | None:
+    """Returns the built-in profile for a GPU, or None if no profile can run on it."""
     if device is None or device.is_software:
         return None
-    for pattern, name in _GPUS.items():
-        if re.search(pattern, device.name):
+    match = _MALI_MODEL.search(device.name.upper())
+    if match is None:
+        return "desktop-gpu" if device.subgroup_size == 32 else None
+    if device.subgroup_size not in (16, None):
+        return None
+    for name, generations in _MALI.items():
+        if any(match[1] in models.split() for models in generations):
             return name
-    return "desktop-gpu" if device.subgroup_size == 32 else None
+    return None
 
 
 def profile_for(facts: Facts, device: str) -> str | None:

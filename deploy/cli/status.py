@@ -21,9 +21,8 @@ if TYPE_CHECKING:
 
 def device_of(settings: "Settings") -> str:
     """The device. The bundle is read only if it is left to its profile to name one."""
-    from ..bundles.bundle import read_manifest
-    from ..bundles.bundle import DEFAULT_BUNDLE
-from .settings import LOCAL
+    from ..bundles.bundle import DEFAULT_BUNDLE, read_manifest
+    from .settings import LOCAL
 
     if settings.device or (settings.bundle == DEFAULT_BUNDLE and not DEFAULT_BUNDLE.exists()):
         return settings.device or LOCAL

@@ -22,9 +22,8 @@ from skdeploy.deploy import (
     transcribe,
 )
 from skdeploy.deploy.bundles.bundle import FileEntry
-from skdeploy.deploy.checks.speech import vowels
+from skdeploy.deploy.bundles.known import ANSWERS, vowels
 from skdeploy.deploy.device.listener import Listener
-from skdeploy.deploy.device.selftest import ANSWERS
 from tests.support import speech_checkpoints as speech
 from tests.support.bundles import copy_of, tiny_bundle
 from tests.support.command import SKDEPLOY, skdeploy
