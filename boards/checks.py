@@ -1,30 +1,14 @@
 """Whether a board can run what a profile builds, and what to do where it cannot."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 
 from ..export.errors import SkdeployError
-from .drivers import VulkanDevice
 from .facts import Facts
 from .features import BASELINE
-from .profile import Gpu, Profile
+from .profile import Profile
 from .recommend import recommend_cpu_profile
 
-VULKAN_API = (1, 3)
-_RUNTIME_FEATURES = (
-    "bufferDeviceAddress",
-    "timelineSemaphore",
-    "scalarBlockLayout",
-    "synchronization2",
-)
-VULKAN_FEATURES = (
-    *_RUNTIME_FEATURES,
-    "storageBuffer8BitAccess",
-    "storageBuffer16BitAccess",
-    "shaderInt8",
-    "shaderFloat16",
-    "shaderIntegerDotProduct",
-)
 _FEATURE_TITLES = {"neon": "NEON", "vfp4": "VFPv4"}
 _OTHER_FOLDER = "Choose another folder with --remote-dir."
 
@@ -153,73 +137,4 @@ def check_folder(facts: Facts, needed: int) -> Iterator[Problem]:
             f"The disk is too full: {megabytes(needed)} must be copied, and {folder.path} has "
             f"{megabytes(folder.free_bytes)} free.",
             "Free some space, or choose another folder with --remote-dir.",
-        )
-
-
-def device_in_use(devices: Sequence[VulkanDevice]) -> VulkanDevice | None:
-    """IREE takes the first device that its runtime can drive. With none, the first is to blame."""
-    usable = (
-        device
-        for device in devices
-        if device.api >= VULKAN_API and all(device.features.get(x, True) for x in _RUNTIME_FEATURES)
-    )
-    return next(usable, devices[0] if devices else None)
-
-
-def check_gpu(facts: Facts, devices: Sequence[VulkanDevice], gpu: Gpu | None) -> list[Problem]:
-    """Check the device that the runner will use, and say why it passes over any before it."""
-    problems = []
-    has_hardware = any(not device.is_software for device in devices)
-    if facts.gpu_nodes and not any(facts.gpu_nodes.values()) and not has_hardware:
-        problems.append(
-            Problem(
-                "gpu-permission",
-                f"This user may not open the GPU's device node {', '.join(facts.gpu_nodes)}.",
-                "Add the user to the node's group, usually video or render, and log in again.",
-                fatal=not devices,
-            )
-        )
-    if used := device_in_use(devices):
-        for skipped in devices[: devices.index(used)]:
-            problems += (replace(x, fatal=False) for x in _check_driver(skipped, None, True))
-        return [*problems, *_check_driver(used, gpu, has_hardware)]
-    missing = Problem(
-        "no-vulkan",
-        "The runner finds no Vulkan device.",
-        "Install the Vulkan loader (libvulkan1) and the GPU's driver, or build for the CPU.",
-    )
-    return [*problems, missing]
-
-
-def _check_driver(device: VulkanDevice, gpu: Gpu | None, has_hardware: bool) -> Iterator[Problem]:
-    if device.is_software:
-        yield Problem(
-            "software-driver",
-            f"Vulkan runs on a software driver, {device.name}, which is very slow.",
-            "Set VK_DRIVER_FILES on the board to the GPU driver's ICD file."
-            if has_hardware
-            else "Install the GPU's own driver (libmali, or Mesa's PanVK), or build for the CPU.",
-            fatal=False,
-        )
-    if device.api < VULKAN_API:
-        yield Problem(
-            "old-vulkan",
-            f"{device.name} offers Vulkan {'.'.join(map(str, device.api))}; modules need 1.3.",
-            "Update the driver. If it is recent, correct api_version in its ICD file, under "
-            "/usr/share/vulkan/icd.d: libmali's can be too low.",
-        )
-        return
-    missing = [name for name in VULKAN_FEATURES if device.features.get(name) is False]
-    if missing:
-        yield Problem(
-            "missing-vulkan-feature",
-            f"The Vulkan driver ({device.driver}) lacks {', '.join(missing)}.",
-            "Update the driver, or build for the CPU.",
-        )
-    if gpu and device.subgroup_size not in (None, gpu.subgroup_size):
-        yield Problem(
-            "wrong-subgroup-size",
-            f"The bundle is for subgroup size {gpu.subgroup_size} ({gpu.target}), but "
-            f"{device.name} has subgroup size {device.subgroup_size} and would give wrong tokens.",
-            "Use the driver of the GPU that the profile names, or build for the CPU.",
         )

@@ -64,6 +64,8 @@ class Facts:
     """An `iree-run-module` on the board's PATH."""
     missing_programs: tuple[str, ...]
     """Those that pushes and runs need. A BusyBox may be built without any of them."""
+    has_vulkan: bool = False
+    """Whether it has a Vulkan loader or a GPU, which are then worth asking about."""
 
 
 def gather_facts(run: Callable[[str], str], folder: str) -> Facts:
@@ -111,6 +113,7 @@ def parse_facts(output: str) -> Facts:
         gpu_nodes={line[2:]: line[0] == "y" for line in sections["gpu"].splitlines()},
         own_runner=sections["runner"] or None,
         missing_programs=tuple(sections.get("missing", "").split()),
+        has_vulkan=bool(sections.get("vulkan") or sections["gpu"]),
     )
 
 

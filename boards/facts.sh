@@ -31,6 +31,8 @@ section gpu
 for node in /dev/mali[0-9]* /dev/dri/renderD*; do
   if [ -r "$node" ] && [ -w "$node" ]; then echo "y $node"; elif [ -e "$node" ]; then echo "n $node"; fi
 done
+section vulkan
+for loader in /usr/lib*/libvulkan.so.1 /usr/lib/*/libvulkan.so.1; do [ -e "$loader" ] && echo "$loader"; done
 section runner; command -v iree-run-module
 section missing
 for name in cat chmod grep ls mkfifo mv sha256sum sleep touch; do type $name >/dev/null || echo $name; done

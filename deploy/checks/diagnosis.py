@@ -1,5 +1,6 @@
 """Examining a device: what it is, what is wrong with it, and which profile suits it."""
 
+import secrets
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -13,15 +14,15 @@ from ...boards.checks import (
     Problem,
     check_cpu,
     check_folder,
-    check_gpu,
     check_memory,
     check_programs,
-    device_in_use,
 )
-from ...boards.drivers import VulkanDevice
+from ...boards.drivers import VulkanDevice, device_in_use
 from ...boards.facts import Facts, gather_facts
+from ...boards.gpu_checks import check_gpu
 from ...boards.profile import Profile, load_profile
 from ...boards.recommend import profile_for, recommend_cpu_profile, recommend_gpu_profile
+from ...boards.runtime.portable import portable_runner
 from ...export import ops
 from ...export.errors import SkdeployError
 from ...export.graph import trace
@@ -31,7 +32,7 @@ from ...export.tensor import weight
 from ..bundles.building import build_functions
 from ..bundles.bundle import MODULE, Bundle
 from ..device.deployment import Deployment
-from ..device.runners import pick_runner
+from ..device.runners import linkable_libc, pick_runner
 from ..device.selftest import SelfTestError, self_test
 from ..release.connection import vulkan_devices
 from ..release.releases import Store
@@ -139,9 +140,14 @@ def _examine_runner(
         f"{program.name}, from this computer" if isinstance(program, Path) else program
     )
     runner = _on_device(transport, facts, program)
-    # The portable runner has no Vulkan; one that cannot start at all fails the probe below.
+    # A runner that cannot start at all fails the probe below.
     with suppress(SkdeployError):
-        diagnosis.vulkan = vulkan_devices(transport, runner)
+        asked = runner
+        is_static = not profile.gpu and (choice or profile.runner) in (None, "portable")
+        if is_static and facts.has_vulkan and facts.arch and (libc := linkable_libc(facts)):
+            linked = portable_runner(facts.arch, libc=libc, progress=progress)
+            asked = _on_device(transport, facts, linked)
+        diagnosis.vulkan = vulkan_devices(transport, asked)
     diagnosis.recommended_gpu = recommend_gpu_profile(device_in_use(diagnosis.vulkan))
     if profile.gpu:
         diagnosis.problems += check_gpu(facts, diagnosis.vulkan, profile.gpu)
@@ -167,6 +173,7 @@ def _probe(transport: Transport, diagnosis: Diagnosis, profile: Profile, runner:
         deployment = Deployment(
             probe, transport, diagnosis.facts, runner, scratch, {MODULE: MODULE}, scratch
         )
+        deployment.warnings = list(diagnosis.problems)
         diagnosis.runner_accepts_modules = False
         with _noting_failure(diagnosis, "runner-fails"):
             self_test(deployment)
@@ -180,7 +187,7 @@ def _on_device(transport: Transport, facts: Facts, program: Path | str) -> str:
     folder = transport.session.scratch_dir
     if not gather_facts(transport.run, folder).folder.executable:
         folder = facts.folder.path
-    path = f"{folder}/.skdeploy-runner-{transport.token}"
+    path = f"{folder}/.skdeploy-runner-{secrets.token_hex(12)}"
     transport.remove_at_end(path)
     transport.write(path, program)
     transport.run(f"chmod 755 {quote(path)}")

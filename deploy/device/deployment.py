@@ -77,6 +77,7 @@ class Deployment(Closing):
             self.transport,
             command,
             folder=self.folder,
+            cache_dir=self.cache_dir,
             measure_memory=measure_memory,
             huge_pages=loads_cache,
         )

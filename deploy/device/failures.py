@@ -2,6 +2,7 @@
 
 import re
 
+from ...boards.gpu_checks import NEWER_DRIVER
 from ...export.errors import SkdeployError
 
 _DOCTOR = "`skdeploy doctor` names the profile that fits."
@@ -14,7 +15,8 @@ _DEFAULT_RUNNER = "Leave out --runner and the profile's `runner` to get one that
 _BY_MESSAGE = (
     (
         r"version mismatch|signature mismatch|bytecode version|which this runner lacks"
-        r"|required import|no function `.*` exported by|[Uu]nknown flag|not recognized",
+        r"|required import|no function `.*` exported by|[Uu]nknown flag|not recognized"
+        r"|required module features",
         f"it is of another version than the compiler that built the bundle. {_DEFAULT_RUNNER}",
     ),
     (
@@ -27,11 +29,25 @@ _BY_MESSAGE = (
         f"it ran out of memory. {_MEMORY}",
     ),
     (
+        r"GPU was lost|GPU hangs|DEVICE_LOST",
+        "the GPU stopped working; `dmesg` may say why. Check its driver, power and cooling.",
+    ),
+    (r"lacks shaderIntegerDotProduct", f"the Vulkan driver is too old. {NEWER_DRIVER}"),
+    (
+        r"maxStorageBufferRange",
+        "the Vulkan driver cannot bind so large a buffer. Set gpu.max_binding_bytes in the "
+        "profile to its limit, and build again.",
+    ),
+    (
+        r"cannot run the module",
+        "the Vulkan driver lacks something that the bundle needs. Update it, or build for the CPU.",
+    ),
+    (
         r"subgroup",
         f"the Vulkan driver's subgroup size is not the one the bundle was built for. {_DOCTOR}",
     ),
     (
-        r"creating device 'vulkan|driver 'vulkan'|libvulkan",
+        r"creating device 'vulkan|driver 'vulkan'|libvulkan|no usable Vulkan",
         "it found no usable Vulkan device. `skdeploy doctor` checks the driver and its "
         "permissions; a CPU profile needs neither.",
     ),
@@ -45,7 +61,7 @@ _BY_MESSAGE = (
     ),
     (
         r"error while loading shared libraries|GLIBC(XX)?_[\d.]+' not found",
-        "a library that it needs is missing or too old. `--runner portable` needs none.",
+        f"a library that it needs is missing or too old. {_DEFAULT_RUNNER}",
     ),
     (r"loading bytecode module|FlatBuffer|damaged|cut short", f"a file is damaged. {_DAMAGE}"),
     (r"Illegal instruction|this CPU lacks", _INSTRUCTION),

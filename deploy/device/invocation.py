@@ -44,6 +44,7 @@ class Invocation(Closing):
         command: Sequence[str],
         *,
         folder: str = ".",
+        cache_dir: str = "",
         measure_memory: bool = False,
         huge_pages: bool = False,
     ) -> None:
@@ -57,7 +58,9 @@ class Invocation(Closing):
         pipe = f"{transport.session.scratch_dir}/stdin.{secrets.token_hex(6)}"
         sample = _SAMPLE_SECONDS if measure_memory else ""
         tunables = _HUGE_PAGES if huge_pages else ""
-        watched = script("invoke", folder=folder, pipe=pipe, sample=sample, tunables=tunables)
+        watched = script(
+            "invoke", folder=folder, pipe=pipe, sample=sample, tunables=tunables, cache=cache_dir
+        )
         self._process = transport.start(f"set -- {transport.program_line(command)}\n{watched}")
 
     def send(self, data: bytes) -> None:

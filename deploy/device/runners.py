@@ -5,10 +5,11 @@ from shlex import quote
 
 from ...boards.facts import Facts
 from ...boards.profile import Profile
-from ...boards.runner import choose_runner, iree_runner, portable_runner
+from ...boards.runtime.portable import OLDEST_GLIBC, Libc, portable_runner
+from ...boards.runtime.upstream import iree_runner
 from ...export.errors import SkdeployError
 from ...export.progress import Progress, silent
-from ..transport import EmulatorTransport, Transport
+from ..transport import EmulatorTransport, LocalTransport, Transport
 
 _MOST_DEFAULT_THREADS = 8
 
@@ -24,31 +25,36 @@ def pick_runner(
     """A `Path` is a file on this computer; a `str` is a program that the device already has.
 
     `choice`, or else the profile's `runner`, may be `iree`, `portable`, or either of those.
+    The default is `portable`, our runtime.
     """
     choice = choice or profile.runner
-    arch = transport.arch if isinstance(transport, EmulatorTransport) else facts.arch
-    if choice == "portable" and profile.gpu:
-        raise SkdeployError("The portable runner has no Vulkan. Leave out the runner setting.")
     if choice not in (None, "iree", "portable"):
         return _named_runner(transport, str(choice))
+    arch = transport.arch if isinstance(transport, EmulatorTransport) else facts.arch
     if arch is None:
         raise SkdeployError(f"There is no runner for {facts.machine}. Name one with --runner.")
-    if choice:
-        return (iree_runner if choice == "iree" else portable_runner)(arch, progress=progress)
-    if isinstance(transport, EmulatorTransport):
-        return transport.runner(progress=progress)
-    try:
-        return choose_runner(
-            arch,
-            profile.backend,
-            glibc=facts.glibc,
-            has_libstdcxx=facts.has_libstdcxx,
-            progress=progress,
-        )
-    except SkdeployError:
-        if facts.own_runner:
-            return facts.own_runner
-        raise
+    if choice == "iree":
+        return iree_runner(arch, progress=progress)
+    libc = linkable_libc(facts)
+    # On this computer, linking to its C library saves the minute that compiling musl takes.
+    is_native = isinstance(transport, LocalTransport) and not transport.launcher
+    if libc and (profile.gpu or is_native):
+        return portable_runner(arch, libc=libc, progress=progress)
+    if not profile.gpu:
+        return portable_runner(arch, progress=progress)
+    if facts.own_runner and not choice:
+        return facts.own_runner
+    raise SkdeployError(
+        "A Vulkan bundle needs glibc 2.17 or later, or musl, and this board's C library is "
+        f"{facts.libc}. Build for its CPU, or name a runner of your own with --runner."
+    )
+
+
+def linkable_libc(facts: Facts) -> Libc | None:
+    """The board's C library, if our runtime can be linked to it and so load `libvulkan`."""
+    if facts.glibc:
+        return "glibc" if facts.glibc >= OLDEST_GLIBC else None
+    return "musl" if facts.libc == "musl" else None
 
 
 def find_program(transport: Transport, name: str) -> str | None:

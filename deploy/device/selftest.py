@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ...boards.gpu_checks import INCOHERENT_MEMORY
 from ...boards.protocol import Request
 from ...export.errors import SkdeployError
 from ..bundles.bundle import Bundle
@@ -114,12 +115,16 @@ _TESTS = {"language": _test_language, "speech": _test_speech, "function": _test_
 
 def _failure(deployment: Deployment, finding: str) -> SelfTestError:
     profile = deployment.bundle.manifest.profile
-    suspect = (
-        f"The Vulkan driver is the usual cause: {profile.name} needs subgroup size "
-        f"{profile.gpu.subgroup_size}, and a recent driver."
-        if profile.gpu
-        else "Suspect a runner of your own, the profile's compiler_flags, or failing hardware."
-    )
+    known = [str(problem) for problem in deployment.warnings if problem.code == INCOHERENT_MEMORY]
+    if known:
+        suspect = f"This is the cause: {known[0]}"
+    elif profile.gpu:
+        suspect = (
+            f"The Vulkan driver is the usual cause: {profile.name} needs subgroup size "
+            f"{profile.gpu.subgroup_size}, and a recent driver."
+        )
+    else:
+        suspect = "Suspect a runner of your own, the profile's compiler_flags, or failing hardware."
     return SelfTestError(
         f"{deployment.transport.name} failed the self test, and would give wrong results: "
         f"{finding}.\n{suspect} `skdeploy doctor` examines the device."

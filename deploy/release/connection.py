@@ -8,9 +8,10 @@ from shlex import join, quote
 
 from platformdirs import user_cache_path
 
-from ...boards.checks import check_cpu, check_gpu, check_memory, refuse
+from ...boards.checks import check_cpu, check_memory, refuse
 from ...boards.drivers import DUMP_DEVICES, VulkanDevice, parse_vulkan_devices
 from ...boards.facts import Facts, gather_facts
+from ...boards.gpu_checks import check_gpu
 from ...export.errors import SkdeployError
 from ...export.progress import Progress, silent
 from ..bundles.bundle import MANIFEST, Bundle, FileEntry, read_manifest
@@ -78,7 +79,8 @@ def check_deployment(
         problems += check_cpu(facts, manifest.profile)
     if gpu := manifest.profile.gpu:
         devices = vulkan_devices(transport, deployment.runner)
-        problems += check_gpu(facts, devices, gpu)
+        quantised = manifest.kernels and manifest.weights in ("q8", "q4")
+        problems += check_gpu(facts, devices, gpu, quantised=quantised)
     refuse(problems, transport.name, advice=_ELSEWHERE if transport.name == "local" else "")
     deployment.warnings = problems
     setup = (manifest.id, transport.launcher, facts.cpu, facts.kernel, devices)

@@ -52,7 +52,7 @@ def command_for(tmp_path_factory):
             runner = [iree_runner(profile.arch)]
         else:
             # Under qemu, ours starts several times sooner than IREE's.
-            need(QEMU[profile.arch], "zig")
+            need(QEMU[profile.arch])
             runner = [*EmulatorTransport(profile).launcher, portable_runner(profile.arch)]
         folder = tmp_path_factory.mktemp(board)
         module = compile_cases(cases_for(board), cpu_kernels, profile, folder)

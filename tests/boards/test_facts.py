@@ -6,9 +6,10 @@ from dataclasses import replace
 
 import pytest
 
-from skdeploy.boards.checks import check_board, check_cpu, check_folder, check_gpu, refuse
+from skdeploy.boards.checks import check_board, check_cpu, check_folder, refuse
 from skdeploy.boards.drivers import parse_vulkan_devices
 from skdeploy.boards.facts import Folder, gather_facts, parse_facts
+from skdeploy.boards.gpu_checks import check_gpu
 from skdeploy.boards.profile import load_profile
 from skdeploy.boards.recommend import profile_for, recommend_cpu_profile, recommend_gpu_profile
 from skdeploy.export.errors import SkdeployError

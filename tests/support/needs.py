@@ -1,6 +1,5 @@
 """Skip a test whose emulator or server is missing. CI installs them all, so there it fails."""
 
-import importlib.util
 import os
 import shutil
 import subprocess
@@ -36,7 +35,6 @@ _PROBES = {
     ),
     "mount-namespace": (_can_mount, "run as a user who may `unshare --map-root-user --mount`"),
     "nss-wrapper": (find_nss_wrapper, f"apt install {_SERVER_TOOLS}"),
-    "zig": (lambda: importlib.util.find_spec("ziglang"), "pip install '.[arm32]'"),
 }
 _PACKAGES = {
     "dropbear": f"dropbear-bin {_SERVER_TOOLS}",

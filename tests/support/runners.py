@@ -25,9 +25,9 @@ ELEMENT_TYPES = {
     np.dtype(np.bool_): "i1",
 }
 _EMULATORS = {
-    "armv7": ("qemu-arm", "zig"),
+    "armv7": ("qemu-arm",),
     "aarch64": ("qemu-aarch64", "aarch64-sysroot"),
-    "x86_64": ("qemu-x86_64", "zig"),
+    "x86_64": ("qemu-x86_64",),
 }
 
 
@@ -39,7 +39,6 @@ def runner_command(target):
     if target == "host-iree":
         return [iree_runner(host_arch()), "--device=local-sync"], {}
     if target == "host-portable":
-        need("zig")
         return [portable_runner(host_arch()), "--task_topology_group_count=2"], {}
     profile = load_profile(target)
     if profile.gpu:
@@ -48,7 +47,8 @@ def runner_command(target):
         need(*_EMULATORS[profile.arch])
     emulator = EmulatorTransport(profile)
     device = "vulkan" if profile.gpu else "local-sync"
-    return [*emulator.launcher, emulator.runner(), f"--device={device}"], emulator.environment
+    runner = portable_runner("armv7") if emulator.arch == "armv7" else iree_runner(emulator.arch)
+    return [*emulator.launcher, runner, f"--device={device}"], emulator.environment
 
 
 def run_module(vmfb, function, arrays, target="host", *, parameters=None, only=None):

@@ -17,7 +17,7 @@ from pathlib import Path
 import pytest
 from platformdirs import user_cache_path
 
-from skdeploy.boards.runner.portable import zig_flags
+from skdeploy.boards.runtime.portable import zig_flags
 from tests.support.needs import find_nss_wrapper, find_program, need
 
 USER = "pi"
@@ -201,7 +201,7 @@ def start_board(kind, folder, **options):
     if kind == "dropbear":
         return Dropbear(folder, **options)
     qemu = "qemu-arm" if kind in ("cortex-a7", "cortex-a9") else "qemu-aarch64"
-    need(qemu, "zig", "cc")
+    need(qemu, "cc")
     return ArmDropbear(folder, qemu, kind)
 
 

@@ -108,7 +108,7 @@ def test_lavapipe_at_both_subgroup_sizes(monkeypatch):
 
 
 def test_qemu_finds_a_missing_instruction_by_running_it(monkeypatch):
-    need("qemu-arm", "zig")
+    need("qemu-arm")
     monkeypatch.setenv("QEMU_CPU", "cortex-a7")
     diagnosis = doctor("emulator", board="arm32-dotprod")
     assert (diagnosis.facts.bits, diagnosis.facts.cpu) == (32, "qemu-arm -cpu cortex-a7")

@@ -120,7 +120,7 @@ def test_a_bundle_that_is_rebuilt_in_use_is_not_mixed_with_the_old(old, tmp_path
 
 @pytest.mark.parametrize(
     ("board", "needs"),
-    [("arm32", ["qemu-arm", "zig"]), ("arm64", ["qemu-aarch64"]), ("valhall4", ["lavapipe"])],
+    [("arm32", ["qemu-arm"]), ("arm64", ["qemu-aarch64"]), ("valhall4", ["lavapipe"])],
 )
 def test_the_emulator_is_set_up_from_the_profile(board, needs):
     need(*needs)
@@ -161,7 +161,6 @@ def test_either_runners_failures_are_given_their_causes(old, tmp_path, runner):
         ):
             invocation.wait()
 
-    need("zig")
     assert_fails("built for another architecture", tiny_bundle(board="arm32"))
     assert_fails("ran out of memory", old, ["100000x1000000000xf32=1", "9xi32=1"])
     module = copy_of(old, tmp_path / "copy").folder / "model.vmfb"

@@ -237,7 +237,7 @@ def test_ids_that_the_module_cannot_take_are_refused(open_device, prompt, messag
 
 @pytest.mark.parametrize(
     ("profile", "tools"),
-    [("arm32", ["qemu-arm", "zig"]), ("valhall4", ["lavapipe"])],
+    [("arm32", ["qemu-arm"]), ("valhall4", ["lavapipe"])],
     ids=["arm32", "valhall4"],
 )
 def test_states_carry_over_on_the_other_runner_and_on_a_gpu(open_device, profile, tools):

@@ -16,7 +16,6 @@ from skdeploy.export.errors import SkdeployError
 from tests.support import checkpoints
 from tests.support.bundles import copy_of, tiny_bundle
 from tests.support.command import skdeploy
-from tests.support.needs import need
 from tests.support.servers import free_port
 from tests.support.shipping import assert_answers, assert_runs, flip_byte, stored
 
@@ -150,7 +149,6 @@ def test_local_needs_no_push_and_a_board_bundle_needs_a_device(client, old, tmp_
 
 
 def test_a_runner_of_the_board_of_this_computer_or_ours(busybox, old, tmp_path):
-    need("zig")
     device, upstream = busybox.device, iree_runner(host_arch())
     own = busybox.folder / "bin/own-runner"
     own.symlink_to(upstream)

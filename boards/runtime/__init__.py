@@ -1,0 +1,1 @@
+"""The runtime that a board runs: its C sources, and compiling them. docs/runner.md describes it."""

@@ -1,0 +1,29 @@
+// skd: the one program that a board needs.
+#include <stdio.h>
+
+#include "program/program.h"
+
+static const char usage[] =
+    "Runs a module built by skdeploy. It takes these of iree-run-module's flags:\n"
+    "  --module=FILE --function=NAME --parameters=SCOPE=FILE\n"
+    "  --input=NUMBER|2x3xf32[=VALUES|=@FILE]|@FILE.npy --output=[-|@FILE|@FILE.npy]\n"
+    "  --device=local-sync|local-task|vulkan --dump_devices=vulkan\n"
+    "  --task_topology_cpu_ids=0,1 --task_topology_group_count=N\n"
+    "  --task_topology_max_group_count=N --task_topology_performance_level=any|high|low\n"
+    "  --task_worker_stack_size=BYTES --task_worker_spin_us=N --output_max_element_count=N\n"
+    "It accepts and ignores --module_mode, --parameter_mode and --device_allocator.\n"
+    "$SKD_CACHE_DIR names a folder in which to keep compiled shaders.\n";
+
+int report(const char *message) {
+  fprintf(stderr, "skd: %s\n", message);
+  fflush(stderr);
+  return 1;
+}
+
+int main(int count, char **arguments) {
+  for (int i = 1; i < count; i++) {
+    if (strcmp(arguments[i], "--help") == 0) return fputs(usage, stdout) < 0;
+    if (strcmp(arguments[i], "--dump_devices=vulkan") == 0) return dump_devices();
+  }
+  return run_once(count - 1, arguments + 1);
+}
