@@ -16,7 +16,7 @@ from benchmarks.timing import FUNCTION_GEMMA, model_source
 from skdeploy.boards.protocol import Request
 from skdeploy.deploy import Bundle, bench, build, connect
 from skdeploy.deploy.bundles.bundle import MODULE, Weights
-from skdeploy.deploy.device.decoding import run_request
+from skdeploy.deploy.device.session import run_request
 from tests.support.checkpoints import reference
 
 BOARDS = ("valhall4", "arm32")

@@ -20,7 +20,7 @@ from benchmarks.gguf_peer import peer_logits, peer_model, weight_bytes
 from benchmarks.timing import host_bundle
 from skdeploy.deploy.bundles.bundle import DEFAULT_MODEL
 from skdeploy.deploy.checks.verification import Comparison, compare_logits
-from skdeploy.deploy.device.decoding import score
+from skdeploy.deploy.device.session import score
 from skdeploy.deploy.release.connection import connect
 from skdeploy.export.checkpoint import Checkpoint
 from skdeploy.export.language import reference_logits

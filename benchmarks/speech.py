@@ -160,9 +160,8 @@ def moonshine(thread_counts: Sequence[int]) -> Iterator[bool]:
         )
 
     def forget() -> None:
-        """As live audio finds it: with nothing encoded, and a runner that waits."""
+        """As live audio finds it: with nothing encoded."""
         listener.close()
-        listener.stand_by()
 
     whole = {"skdeploy": lambda x: list(listener.decode(x, request(x))), "transformers": theirs}
     so_far = whole | {"skdeploy": lambda x: listener.decode_so_far(x, request(x))}
@@ -181,7 +180,7 @@ def moonshine(thread_counts: Sequence[int]) -> Iterator[bool]:
                 print_row("Its real-time factor", threads, *factors, "")
                 seconds, _ = race(so_far, [sound[:PARTIAL_SAMPLES]] * (ROUNDS + 1), forget)
                 print_row("First partial, from having 0.3 s", threads, *cells(seconds))
-                seconds, _ = race(so_far, growing, listener.stand_by)
+                seconds, _ = race(so_far, growing)
                 print_row("Next partial, 5 s in", threads, *cells(seconds))
     yield True
 
@@ -190,18 +189,17 @@ def moonshine(thread_counts: Sequence[int]) -> Iterator[bool]:
 _MEASURE = """
 import sys
 from skdeploy.deploy import Transcription, connect
-from skdeploy.deploy.device.listener import Listener
 with connect(sys.argv[1], check=False) as deployment:
     with Transcription(deployment, sys.argv[2], max_tokens=64) as run:
-        run._listener = listener = Listener(deployment, measure_memory=True)
         run.result()
-host = next(line for line in open("/proc/self/status") if line.startswith("VmHWM"))
-print(int(host.split()[1]) * 1024, listener.peak_memory)
+    runtime = open(f"/proc/{deployment.runtime().pid}/status").read()
+for status in (open("/proc/self/status").read(), runtime):
+    print(int(status.partition("VmHWM:")[2].split()[0]) * 1024)
 """
 
 
 def peak_memory(bundle: Bundle, audio: Path) -> list[int]:
-    """The peak resident bytes of a fresh host process, and of its runners."""
+    """The peak resident bytes of a fresh host process, and of its runtime."""
     command = [sys.executable, "-c", _MEASURE, bundle.folder, audio]
     return [int(word) for word in subprocess.check_output(command).split()]
 

@@ -25,6 +25,8 @@ from .kernels.vulkan.version import correct_spirv_versions
 from .loop import add_generate
 from .lower import PARAMETER_SCOPE, Module
 from .profile import Profile
+from .protocol import StatePart
+from .steps import add_steps
 
 MODULE_FILE, PARAMETERS_FILE = "model.vmfb", "model.irpa"
 
@@ -57,6 +59,8 @@ class Compiled:
     """Whether a saved state serves for a prefix of its positions too."""
     max_positions: int = 0
     """The context: how many positions a request may use."""
+    state: tuple[StatePart, ...] = ()
+    """What the step entries keep between calls."""
 
 
 def new_module(plan: WeightPlan, profile: Profile, *, kernels: bool) -> Module:
@@ -77,7 +81,7 @@ def compile_language_model(
     external_weights: bool = False,
     progress: Progress = silent,
 ) -> Compiled:
-    """Compiles a module with the entry `generate`, for requests of up to `context` positions.
+    """Compiles a module with `generate` and the step entries, for up to `context` positions.
 
     The default is the longest context that the model has and the board can bind. The model is
     traced in the same way for any context, so its RoPE scaling and its logits do not change.
@@ -96,6 +100,7 @@ def compile_language_model(
         shortest=context or min(decoder.chunk, model.max_positions),
         longest=context or model.max_positions,
     )
+    add_steps(decoder, head, max_positions=context, stop_ids=stop_ids)
     compiled = compile_module(
         module, profile, folder, external_weights=external_weights, progress=progress
     )
@@ -117,6 +122,7 @@ def with_decoder_facts(
         ),
         can_rewind=len(growing) == len(layouts),
         max_positions=max_positions,
+        state=tuple(decoder.state_parts),
     )
 
 

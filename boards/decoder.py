@@ -15,6 +15,7 @@ from .kernels.interface import PREFILL_CHUNK, CacheLayout
 from .kernels.values import Index, Value, as_value, minimum
 from .kernels.vulkan.submissions import tokens_per_submission
 from .lower import Module
+from .protocol import StateKind, StatePart
 
 TOKENS, PAST = Dim("tokens"), Dim("past")
 
@@ -38,12 +39,13 @@ class Decoder:
         self.module, self._attention = module, attention
         self.chunk = PREFILL_CHUNK if chunked else 1
         self.layouts = [cache_layout(spec, module.kernels) for spec in attention]
-        buffers = [layout.type(_rows_dim(layout)) for layout in self.layouts]
+        buffers = self.state_types = [layout.type(_rows_dim(layout)) for layout in self.layouts]
+        self.state_parts = [_state_part(at, layout) for at, layout in enumerate(self.layouts)]
 
         def step(tokens: Tensor, *rest: Tensor) -> list[Tensor]:
             count = len(buffers)
             cache = InPlaceCache(attention, PAST, tokens.shape[0], rest[:count], module.kernels)
-            return [hidden(tokens, cache, *rest[count:])[-1:], *cache.buffers]
+            return [hidden(tokens, cache, *rest[count:]), *cache.buffers]
 
         def prepare(tokens: Extent) -> Graph:
             return module.prepare(trace(step, TensorType([tokens], DType.I32), *buffers, *context))
@@ -80,6 +82,12 @@ class Decoder:
         return {TOKENS: tokens, PAST: positions - tokens} | rows
 
 
+def _state_part(layer: int, layout: CacheLayout) -> StatePart:
+    kind: StateKind = "window" if layout.fixed_rows else "cache"
+    sizes = (layout.row_words, layout.positions_per_row, layout.fixed_rows or 0)
+    return StatePart(f"attention.{layer}", kind, *sizes)
+
+
 def _rows_dim(layout: CacheLayout) -> Dim:
     return Dim(f"rows of {layout.positions_per_row}")
 
@@ -92,13 +100,25 @@ class Run:
     """One sequence on the device. Each method writes host code where it is called."""
 
     def __init__(
-        self, decoder: Decoder, capacity: Index, context: Sequence[DeviceTensor] = ()
+        self,
+        decoder: Decoder,
+        state: Sequence[DeviceTensor],
+        context: Sequence[DeviceTensor] = (),
+        position: Index = 0,
     ) -> None:
-        self._decoder, self._context = decoder, context
-        self._shapes = [allocate([_rows(x, capacity), x.row_words]) for x in decoder.layouts]
-        self._buffers = [Var(buffer.value) for buffer in self._shapes]
-        self.position = Var(as_value(0))
+        self._decoder, self._context, self._shapes = decoder, context, state
+        self._buffers = [Var(buffer.value) for buffer in state]
+        self.position = Var(as_value(position))
         """How many positions the cache holds."""
+
+    @classmethod
+    def empty(cls, decoder: Decoder, capacity: Index, context: Sequence[DeviceTensor]) -> "Run":
+        state = [allocate([_rows(x, capacity), x.row_words]) for x in decoder.layouts]
+        return cls(decoder, state, context)
+
+    @property
+    def state(self) -> list[DeviceTensor]:
+        return [buffer for _, _, buffer in self._each_layer()]
 
     def prefill(self, tokens: DeviceTensor) -> DeviceTensor:
         """Adds one or more tokens, a chunk at a time, and gives the last one's hidden state."""
@@ -108,21 +128,24 @@ class Run:
         last = Var(hidden.value)
         for start in loop(0, count, size):
             length = 1 if self._decoder.chunk == 1 else minimum(count - start, size)
-            chunk = tokens.rows(start, length)
-            made = self._step(self._decoder.prefill, chunk)
+            made = self.prefill_chunk(tokens.rows(start, length)).rows(length - 1, 1)
             if self._decoder.module.max_binding_bytes is None:
                 # IREE's threaded CPU driver would queue the commands of every chunk at once.
                 made.wait()
             last.value = made.value
         return hidden.holding(last.value)
 
+    def prefill_chunk(self, tokens: DeviceTensor) -> DeviceTensor:
+        """Adds up to a chunk of tokens, and gives the hidden state of each."""
+        return self._step(self._decoder.prefill, tokens)
+
     def decode(self, token: Value) -> DeviceTensor:
         """Adds one i32 token and gives its hidden state."""
         return self._step(self._decoder.decode, from_scalar(token))
 
-    def choose(self, head: Graph, hidden: DeviceTensor) -> list[DeviceTensor]:
-        """Calls what `Decoder.head` gave."""
-        return self._decoder.module.call(head, [hidden], {PAST: self.position.value})
+    def choose(self, head: Graph, hidden: DeviceTensor, later: Index = 0) -> list[DeviceTensor]:
+        """Calls what `Decoder.head` gave, for the token that has `later` others after it."""
+        return self._decoder.module.call(head, [hidden], {PAST: self.position.value - later})
 
     def restore(self, state: DeviceTensor, saved: Value, past: Value) -> None:
         """Takes the first `past` positions from what `save` gave at `saved` positions."""
@@ -150,7 +173,7 @@ class Run:
         return [(layout, var, shape.holding(var.value)) for layout, var, shape in layers]
 
     def _step(self, graph: Graph, tokens: DeviceTensor) -> DeviceTensor:
-        arguments = [tokens, *(buffer for _, _, buffer in self._each_layer()), *self._context]
+        arguments = [tokens, *self.state, *self._context]
         hidden, *buffers = self._decoder.module.call(graph, arguments, {PAST: self.position.value})
         for variable, buffer in zip(self._buffers, buffers, strict=True):
             variable.value = buffer.value

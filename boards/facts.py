@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from ..export.errors import SkdeployError
+from .cores import big_cores
 from .features import Arch, arch_of, cpuinfo_words, features_of
 
 _SECTION = re.compile(r"^@skdeploy (.+)\n", re.MULTILINE)
@@ -103,7 +104,9 @@ def parse_facts(output: str) -> Facts:
         cpu=_cpu_name(sections["cpuinfo"]),
         cpu_features=_features(arch, bits, sections) if arch else (),
         cores=cores,
-        big_cores=_big_cores(cores, sections["capacity"] or sections["frequency"]),
+        big_cores=_fastest_first(
+            big_cores(cores, sections["cpuinfo"]), sections["capacity"] or sections["frequency"]
+        ),
         libc=f"glibc {glibc[0]}.{glibc[1]}" if glibc else other_libc,
         glibc=glibc,
         has_libstdcxx="libstdc++" in libraries,
@@ -183,14 +186,9 @@ def _allowed_cores(allowed: str, cpuinfo: str) -> tuple[int, ...]:
     return tuple(cores or online)
 
 
-def _big_cores(cores: tuple[int, ...], listing: str) -> tuple[int, ...]:
-    """Leave out the slowest cluster. Big clusters of one chip can differ by a few per cent."""
+def _fastest_first(cores: tuple[int, ...], listing: str) -> tuple[int, ...]:
     speed = {int(core): int(value) for core, value in re.findall(r"/cpu(\d+)/.*:(\d+)", listing)}
-    if not cores or not speed.keys() >= set(cores):
-        return cores
-    slowest = min(speed[core] for core in cores)
-    big = [core for core in cores if speed[core] > 1.15 * slowest]
-    return tuple(sorted(big, key=lambda core: -speed[core])) or cores
+    return tuple(sorted(cores, key=lambda core: -speed.get(core, 0)))
 
 
 def _glibc_version(libraries: str) -> tuple[int, int] | None:

@@ -31,6 +31,18 @@ class DeviceTensor:
         ]
         return cls(value, type_, tuple(extents))
 
+    @classmethod
+    def take_over(cls, view: Value, type_: TensorType) -> "DeviceTensor":
+        """Imports a caller's buffer as a tensor that may be written in place."""
+        extents = [
+            op(f"hal.buffer_view.dim<{view} : {view.type}>[{axis}] : index", INDEX)
+            if isinstance(extent, Dim)
+            else extent
+            for axis, extent in enumerate(type_.shape)
+        ]
+        tensor = cls(view, type_, tuple(extents))
+        return tensor._made_by(f"hal.tensor.import consume {view} : {view.type} -> {tensor.sized}")
+
     @property
     def sized(self) -> str:
         """The type as the `flow` dialect spells it, with its dynamic extents."""

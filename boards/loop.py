@@ -39,7 +39,7 @@ class Generation:
         header = {name: request.element(at).to(INDEX) for at, name in enumerate(HEADER)}
         self._header = header
         capacity = header["past"] + header["prompt_length"] + header["max_tokens"]
-        self._run = Run(decoder, capacity, context)
+        self._run = Run.empty(decoder, capacity, context)
         self._table = allocate([maximum(header["logit_rows"], 1), head.outputs[1].shape.fixed(1)])
         self._logits = Var(self._table.value)
         self._made, self._token = Var(as_value(0)), Var(as_value(0, I32))

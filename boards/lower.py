@@ -1,6 +1,7 @@
 """Lowering traced graphs to IREE's input for one board: StableHLO, kernels and host code."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 
 from ..export import primitives as p
 from ..export.emit import Emitter, Named, check_entry_name, joined, quote
@@ -14,13 +15,20 @@ from .fuse import use_kernels
 from .host import DeviceTensor, value_type
 from .kernels.builder import open_function
 from .kernels.interface import KernelSet
-from .kernels.values import I32, Index, Value, as_value, fresh_name, op, statement
+from .kernels.values import I32, Index, Type, Value, as_value, fresh_name, op, statement
 
 PARAMETER_SCOPE = "model"
 
 # IREE loses track of which device holds a tensor that a loop carries, and would copy the whole
 # cache "to" the device on every step. It drops that copy once told that the two share memory.
 _TOPOLOGY = "#hal.device.topology<links = [(@__device_0 -> @__device_0 = {unified_memory = true})]>"
+
+
+@dataclass(frozen=True)
+class Updated:
+    """An entry's input that it may overwrite. IREE would copy any other before writing to it."""
+
+    type: TensorType
 
 
 class Module:
@@ -60,20 +68,28 @@ class Module:
         return [emitter.on_device(result) for result in emitter.graph(graph, named)]
 
     def add_function(
-        self, name: str, inputs: Iterable[TensorType], body: Callable[..., Sequence[DeviceTensor]]
+        self,
+        name: str,
+        inputs: Iterable[TensorType | Updated | Type],
+        body: Callable[..., Sequence[DeviceTensor | Value]],
+        attributes: Mapping[str, str] = {},
     ) -> None:
-        """Adds an entry, whose host code `body` writes, given a DeviceTensor for each input."""
+        """Adds an entry, whose host code `body` writes.
+
+        `body` is given a DeviceTensor for each tensor, and a Value for each scalar.
+        """
         check_entry_name(name)
         with open_function() as lines:
-            arguments = [
-                DeviceTensor.measure(Value(fresh_name(), value_type(t)), t) for t in inputs
-            ]
-            results = body(*arguments)
-        given, returned = (joined([x.type for x in side]) for side in (arguments, results))
+            pairs = [_argument(type_) for type_ in inputs]
+            results = body(*(argument for _, argument in pairs))
+        values = [x.value if isinstance(x, DeviceTensor) else x for x in results]
+        given, returned = joined([x.type for _, x in pairs]), joined([x.type for x in values])
         self.entries[name] = f"({given}) -> ({returned})"
-        declared = joined([f"{x.value}: {x.type}" for x in arguments])
-        lines.append(f"return {joined([x.value for x in results])} : {returned}")
-        self._functions += [f"func.func @{name}({declared}) -> ({returned}) {{", *lines, "}"]
+        declared = joined([f"{x}: {x.type}" for x, _ in pairs])
+        listed = joined([f"{key} = {quote(text)}" for key, text in attributes.items()])
+        reflection = f" attributes {{iree.reflection = {{{listed}}}}}" if attributes else ""
+        opening = f"func.func @{name}({declared}) -> ({returned}){reflection} {{"
+        self._functions += [opening, *lines, f"return {joined(values)} : {returned}", "}"]
 
     def text(self) -> str:
         weights = [
@@ -83,6 +99,18 @@ class Module:
         ]
         body = "\n".join([*weights, *self.executables.values(), *self._functions])
         return f"module attributes {{stream.topology = {_TOPOLOGY}}} {{\n{body}\n}}\n"
+
+
+def _argument(type_: TensorType | Updated | Type) -> tuple[Value, DeviceTensor | Value]:
+    """An entry's argument as it is declared, and as its body sees it."""
+    if isinstance(type_, Updated):
+        view = Value(fresh_name(), Type("!hal.buffer_view"))
+        return view, DeviceTensor.take_over(view, type_.type)
+    if isinstance(type_, TensorType):
+        value = Value(fresh_name(), value_type(type_))
+        return value, DeviceTensor.measure(value, type_)
+    scalar = Value(fresh_name(), type_)
+    return scalar, scalar
 
 
 def _global(name: str) -> str:

@@ -8,8 +8,12 @@ Each token is traced under the key `token` as soon as it is made.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 import numpy as np
+
+STEP_VERSION = 1
+"""Of the entries in steps.py. A module and a runtime that differ in it refuse each other."""
 
 GENERATE = "generate"
 TOKEN_TRACE = "token"
@@ -30,6 +34,23 @@ HEADER = (
     "logit_rows",
 )
 """The words that open a request. The prompt's ids follow, then the forced ids, then any padding."""
+
+
+StateKind = Literal["cache", "window"]
+
+
+class StatePart(NamedTuple):
+    """One tensor of a model's state: rows of 32-bit words, whose meaning only the kernels know.
+
+    A `cache` grows by a row for every `positions_per_row`, and can rewind: its leading rows serve
+    for a prefix. Any other kind has `fixed_rows`, and serves only for the position it was left at.
+    """
+
+    name: str
+    kind: StateKind
+    row_words: int
+    positions_per_row: int
+    fixed_rows: int
 
 
 @dataclass(frozen=True)
@@ -56,9 +77,8 @@ class Request:
     def words(self) -> int:
         return len(HEADER) + len(self.prompt) + len(self.forced)
 
-    def encode(self, words: int | None = None) -> bytes:
-        """The request tensor's bytes, padded to `words` for a runner that was started early."""
+    def encode(self) -> bytes:
+        """Returns the bytes of the request tensor."""
         fields = vars(self) | {"prompt_length": len(self.prompt), "forced_length": len(self.forced)}
-        tensor = np.zeros(words or self.words, "<i4")
-        tensor[: self.words] = [*(fields[name] for name in HEADER), *self.prompt, *self.forced]
-        return tensor.tobytes()
+        words = [*(fields[name] for name in HEADER), *self.prompt, *self.forced]
+        return np.array(words, "<i4").tobytes()

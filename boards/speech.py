@@ -1,4 +1,4 @@
-"""Compiling a speech model into a module whose entry is `transcribe`. See speech_protocol.py."""
+"""Compiling a speech model into a module with `transcribe` and the step entries."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,11 +17,12 @@ from .decoder import Decoder
 from .footprint import check_bindings, scratch_bytes
 from .host import DeviceTensor, allocate
 from .kernels.builder import Var, ceil_div, loop
-from .kernels.values import INDEX, Value, as_value, maximum, minimum, select
+from .kernels.values import I32, INDEX, Value, as_value, maximum, minimum, select
 from .loop import REQUEST, Generation
 from .lower import Module
 from .profile import Profile
 from .speech_protocol import FULL_SCALE, HEADER, TRANSCRIBE
+from .steps import add_steps
 
 _SAMPLES, _FRAMES = Dim("samples"), Dim("frames")
 _START, _SKIP, _RECENT = Dim("start"), Dim("skip"), Dim("recent")
@@ -71,6 +72,20 @@ def compile_speech_model(
     widths = enumerate(state_widths(model))
     state = [TensorType([Dim(f"state {index}"), width]) for index, width in widths]
     module.add_function(TRANSCRIBE, [REQUEST, *state], transcribe)
+
+    def encode(samples: DeviceTensor, kept: Value, *state: DeviceTensor) -> Tensors:
+        cross, new_state = encoder.run(samples, state, kept.to(INDEX))
+        return new_state or cross
+
+    module.add_function("encode", [_INTEGERS, I32, *state], encode)
+    add_steps(
+        decoder,
+        head,
+        max_positions=model.max_positions,
+        stop_ids=stop_ids,
+        cross=encoder.cross_types,
+        more_facts=_audio_facts(model) | {"cross_count": len(encoder.cross_types)},
+    )
     largest = decoder.largest_extents(model.max_positions) | encoder.largest_extents
     check_bindings([encoder.graph, decoder.decode, head], largest, profile)
     compiled = compile_module(
@@ -82,6 +97,17 @@ def compile_speech_model(
         scratch_bytes=scratch_bytes([encoder.graph, head], largest),
         can_rewind=False,
     )
+
+
+def _audio_facts(model: SpeechModel) -> dict[str, object]:
+    reach = model.usage.reach
+    return {
+        "max_samples": model.usage.max_samples,
+        "heard_widths": ",".join(map(str, state_widths(model))),
+        "frame_samples": reach.frame_samples if reach else 0,
+        "frames_before": reach.front_end if reach else 0,
+        "frames_ahead": reach.ahead if reach else 0,
+    }
 
 
 def state_widths(model: SpeechModel) -> list[int]:

@@ -6,14 +6,14 @@ The request holds `HEADER`, a request for `generate`, the samples, then any padd
 traced as `generate` traces them. Only a streaming model has a state: each decoder layer's cross
 keys and values, then each encoder layer's latest keys and values. All are [frames, width].
 It is returned only with the request's `save_state`.
-"""
 
-from dataclasses import dataclass
+`kept` counts the state's frames that later audio cannot change; the rest are encoded again. The
+samples begin that many frames in, less those that the convolutions read again.
+"""
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..export.speech_usage import Reach
 from .protocol import Request
 
 TRANSCRIBE = "transcribe"
@@ -28,28 +28,9 @@ NO_STATE = "1x{width}xf32=0"
 HEADER = ("decoding_words", "samples", "kept", "save_state")
 
 
-@dataclass(frozen=True)
-class Resume:
-    """Where a streaming encoder takes up. Each count is in frames."""
-
-    kept: int = 0
-    """The state's frames that later audio cannot change. The rest are encoded again."""
-    skip: int = 0
-    """Kept frames whose samples are sent again, for the convolutions."""
-
-    @classmethod
-    def after(cls, frames: int, reach: Reach) -> "Resume":
-        """For a state that was made from this many whole frames."""
-        kept = max(frames - reach.ahead, 0)
-        return cls(kept, min(kept, reach.front_end))
-
-
-def encode_request(
-    decoding: Request, samples: NDArray[np.float32], resume: Resume
-) -> NDArray[np.int32]:
-    """`samples` start at frame `resume.kept - resume.skip`."""
-    fields = vars(decoding) | vars(resume)
-    fields |= {"decoding_words": decoding.words, "samples": len(samples)}
+def encode_request(decoding: Request, samples: NDArray[np.float32]) -> NDArray[np.int32]:
+    """Makes the request for a whole piece of audio, with no state."""
+    fields = {"decoding_words": decoding.words, "samples": len(samples), "kept": 0, "save_state": 0}
     limit = LOUDEST * FULL_SCALE
     integers = np.rint(np.clip(samples * np.float32(FULL_SCALE), -limit, limit)).astype("<i4")
     header = np.array([fields[name] for name in HEADER], "<i4")

@@ -84,6 +84,10 @@ class Manifest(BaseModel):
     cache_bytes_per_position: int = 0
     cache_fixed_bytes: int = 0
     scratch_bytes: int = 0
+    step_version: int = 0
+    """Of the module's step entries; 0 if it has none."""
+    state: tuple[dict[str, str | int], ...] = ()
+    """The name, kind and size of each part of the state that the step entries keep."""
     details: dict[str, Any] = {}
     """What only this kind of bundle needs."""
     files: dict[str, FileEntry]

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ...boards.profile import Profile
+from ...boards.protocol import STEP_VERSION
 from ...export.errors import SkdeployError
 from .bundle import FORMAT, MANIFEST, FileEntry, Kind, Manifest, Weights
 
@@ -61,6 +62,8 @@ def describe(folder: Path, recipe: Recipe, contents: Contents, **origin: str) ->
         "bytes_per_token": compiled.bytes_per_token,
         "cache_bytes_per_position": compiled.cache_bytes_per_position,
         "cache_fixed_bytes": compiled.cache_fixed_bytes,
+        "step_version": STEP_VERSION if compiled.state else 0,
+        "state": [part._asdict() for part in compiled.state],
         "scratch_bytes": compiled.scratch_bytes,
         "details": contents.details,
         "files": {name: FileEntry.of(folder / name) for name in _file_names(folder)},

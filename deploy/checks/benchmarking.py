@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...boards.protocol import GENERATE, NO_STATE, Request
+from ...boards.protocol import Request
 from ...export.errors import SkdeployError
 from ...export.progress import Progress, silent
-from ..device.decoding import check_request, read_tokens
 from ..device.deployment import Deployment
 from ..device.selftest import Example, function_examples
+from ..device.session import Session
 from ..transport import EmulatorTransport
 
 Figures = Mapping[str, float | None]
@@ -22,7 +22,6 @@ TOKENS = 32
 REPEATS = 3
 
 _SHORT_PROMPT = 8
-_LOAD_MARGIN = 1.5
 
 
 @dataclass(frozen=True)
@@ -129,11 +128,12 @@ def _language(
         runs = []
         for done in range(repeats):
             progress(f"Timing depth {depth}", done, repeats)
-            runs.append(timer.token_times(depth, tokens + 1, standby=_LOAD_MARGIN * load))
+            runs.append(timer.token_times(depth, tokens + 1))
         progress(f"Timing depth {depth}", repeats, repeats)
         decode = _rate(tokens, [times[-1] - times[0] for times in runs])
         read = manifest.bytes_per_token + manifest.cache_bytes_per_position * (depth + tokens / 2)
-        prefill = _rate(depth, [times[0] for times in runs])
+        loading = 0 if timer.deployment.is_resident else load
+        prefill = _rate(depth, [times[0] - loading for times in runs])
         rows.append(Depth(depth, prefill, decode, decode and decode * read / 1e9))
     return {"load_s": load, "first_token_s": first, "peak_memory_bytes": peak}, rows
 
@@ -150,35 +150,25 @@ class _Timer:
 
     def load_seconds(self) -> float:
         """A runner tells nothing before its first token, so take that time less one step."""
+        self.deployment.end_runtime()
         first, second = self.token_times(1, 2)
         return max(first - (second - first), 0.0)
 
-    def token_times(self, depth: int, tokens: int, *, standby: float = 0) -> list[float]:
-        """When each token came: since the start or, after a `standby`, since the request."""
-        return self._run(depth, tokens, standby, measure_memory=False)[0]
+    def token_times(self, depth: int, tokens: int) -> list[float]:
+        """Returns the seconds from the request to each token."""
+        request = self._request(depth, tokens)
+        with Session(self.deployment, threads=self.threads) as session:
+            start = time.perf_counter()
+            return [time.perf_counter() - start for _ in session.run(request)]
 
     def peak_memory(self, depth: int, tokens: int) -> int | None:
-        """Sampling it takes a core's time, so no timed run does."""
-        return self._run(depth, tokens, 0, measure_memory=True)[1]
+        """Sampling a one-shot runner's takes a core's time, so no timed run does."""
+        self.deployment.end_runtime()
+        with Session(self.deployment, threads=self.threads, measure_memory=True) as session:
+            list(session.run(self._request(depth, tokens)))
+            return session.peak_memory()
 
-    def _run(
-        self, depth: int, tokens: int, standby: float, *, measure_memory: bool
-    ) -> tuple[list[float], int | None]:
-        bundle = self.deployment.bundle
-        prompt = np.random.RandomState(depth).randint(bundle.manifest.vocab_size, size=depth)
-        request = Request(prompt.tolist(), tokens, ignore_stops=True)
-        check_request(bundle, request)
-        start = time.perf_counter()
-        with self.deployment.start(
-            GENERATE,
-            [NO_STATE, f"{request.words}xi32=@/dev/stdin"],
-            ["", ""],
-            threads=self.threads,
-            measure_memory=measure_memory,
-        ) as invocation:
-            if standby:
-                time.sleep(standby)
-                start = time.perf_counter()
-            invocation.send(request.encode())
-            times = [time.perf_counter() - start for _ in read_tokens(bundle, invocation)]
-            return times, invocation.peak_memory
+    def _request(self, depth: int, tokens: int) -> Request:
+        vocab_size = self.deployment.bundle.manifest.vocab_size
+        prompt = np.random.RandomState(depth).randint(vocab_size, size=depth)
+        return Request(prompt.tolist(), tokens, ignore_stops=True)

@@ -31,10 +31,10 @@ from ...export.shapes import TensorType
 from ...export.tensor import weight
 from ..bundles.building import build_functions
 from ..bundles.bundle import MODULE, Bundle
+from ..device.check import ask_vulkan_devices
 from ..device.deployment import Deployment
-from ..device.runners import linkable_libc, pick_runner
+from ..device.runners import PORTABLE, linkable_libc, pick_runner
 from ..device.selftest import SelfTestError, self_test
-from ..release.connection import vulkan_devices
 from ..release.releases import Store
 from ..transport import EmulatorTransport, LinkError, LocalTransport, Transport, open_transport
 
@@ -135,7 +135,7 @@ def _examine_runner(
     progress: Progress,
 ) -> None:
     facts = diagnosis.facts
-    program = pick_runner(transport, facts, profile, choice, progress=progress)
+    program = pick_runner(transport, facts, profile, choice, progress=progress).program
     diagnosis.runner = (
         f"{program.name}, from this computer" if isinstance(program, Path) else program
     )
@@ -143,11 +143,11 @@ def _examine_runner(
     # A runner that cannot start at all fails the probe below.
     with suppress(SkdeployError):
         asked = runner
-        is_static = not profile.gpu and (choice or profile.runner) in (None, "portable")
+        is_static = not profile.gpu and (choice or profile.runner) in (None, PORTABLE)
         if is_static and facts.has_vulkan and facts.arch and (libc := linkable_libc(facts)):
             linked = portable_runner(facts.arch, libc=libc, progress=progress)
             asked = _on_device(transport, facts, linked)
-        diagnosis.vulkan = vulkan_devices(transport, asked)
+        diagnosis.vulkan = ask_vulkan_devices(transport, asked)()
     diagnosis.recommended_gpu = recommend_gpu_profile(device_in_use(diagnosis.vulkan))
     if profile.gpu:
         diagnosis.problems += check_gpu(facts, diagnosis.vulkan, profile.gpu)

@@ -72,6 +72,7 @@ def bench(
     deployment: Deployment, *, threads: int | None, repeats: int, progress: Progress
 ) -> dict[str, float | int | None]:
     """Medians for ten seconds of sound, decoded to as many tokens as speech would give."""
+    deployment.end_runtime()  # Its peak so far would count.
     with Listener(deployment, threads=threads, measure_memory=True) as listener:
         usage = listener.usage
         samples = vowels(min(_BENCH_SECONDS * SAMPLE_RATE, usage.max_samples))
@@ -83,7 +84,7 @@ def bench(
         # This run comes first because it also brings the weights into the page cache.
         progress("Measuring memory", 0, 0)
         list(listener.decode(samples, request))
-        peak = listener.peak_memory
+        peak = listener.session.peak_memory()
     runs, partials = [], []
     with Listener(deployment, threads=threads) as listener:
         for done in range(repeats):
@@ -107,7 +108,7 @@ def bench(
 def _first_partial_seconds(
     deployment: Deployment, samples: Samples, prompt: list[int], threads: int | None
 ) -> float:
-    """From having the first audio to two tokens of it, with a runner that has to start."""
+    """From having the first audio to two tokens of it."""
     with Listener(deployment, threads=threads) as listener:
         start = time.perf_counter()
         listener.decode_so_far(samples[:PARTIAL_SAMPLES], Request(prompt, 2, ignore_stops=True))

@@ -15,7 +15,7 @@ from ...export.progress import Progress, silent
 from ...export.shapes import Array
 from ..bundles.bundle import Manifest, Weights
 from ..device.deployment import Deployment
-from ..device.selftest import tokens_and_logits
+from ..device.selftest import checked_logits
 from ..text.prompt import Prompter
 
 PROMPTS = (
@@ -205,6 +205,6 @@ def _language_runs(
             ids = ids[-max(1, context // 2) :]
         count = max(1, min(steps, context - len(ids) + 1))
         request = Request(ids, count, logit_rows=count)
-        tokens, logits = tokens_and_logits(deployment, request, threads=threads)
+        tokens, logits = checked_logits(deployment, request, threads=threads)
         yield text, reference_logits(model, [*ids, *tokens[:-1]], start=len(ids) - 1), logits
     progress(step, len(texts), len(texts))

@@ -85,8 +85,9 @@ def _build(settings: Settings) -> Bundle:
 
     from ...boards.checks import megabytes
     from ..bundles.building import build
+    from ..device.runners import compiling_runtime
 
-    with show_progress() as progress:
+    with show_progress() as progress, compiling_runtime(profile, settings.runner, progress):
         bundle = build(
             settings.model,
             profile,

@@ -10,15 +10,16 @@ from typing import Annotated, Any
 import typer
 
 from ...export.errors import SkdeployError
-from ..bundles.bundle import Bundle
+from ..bundles.bundle import DEFAULT_BUNDLE, Bundle
 from ..device.deployment import Deployment
+from ..device.runtime import DEFAULT_DISK_MB
 from ..language.chat import Chat
 from ..language.completion import stream as stream_reply
-from ..language.prefix_cache import DEFAULT_BUDGET_MB
 from ..language.reply import DEFAULT_MAX_TOKENS, prompter_of
 from ..release.connection import connect
 from ..text.tokenizer import MAX_CHARACTERS
 from ..text.tools import load_tools
+from ..transport import NO_PUSH
 from .build import open_or_build
 from .common import (
     BundleOption,
@@ -32,7 +33,7 @@ from .common import (
     show_progress,
 )
 from .replies import Printer, converse
-from .settings import Settings, load_settings
+from .settings import LOCAL, Settings, load_settings
 
 
 def command(
@@ -61,7 +62,7 @@ def command(
         typer.Option(
             metavar="MB", min=0, help="Disk on the device for system prompts and tools; 0 for none."
         ),
-    ] = DEFAULT_BUDGET_MB,
+    ] = DEFAULT_DISK_MB,
     audio: Annotated[
         str | None, typer.Option(metavar="FILE|-", help="Transcribe this, with a speech bundle.")
     ] = None,
@@ -96,17 +97,17 @@ def command(
 
     tool_list = load_tools(tools) if tools else []
     text = _choose_prompt(prompt, raw=raw)
-    built = open_or_build(settings)
+    built = None if _is_left_to_the_board(settings) else open_or_build(settings)
     options: dict[str, Any] = {
         "system": None if raw else settings.system,
         "tools": tool_list,
         "max_tokens": DEFAULT_MAX_TOKENS if settings.max_tokens is None else settings.max_tokens,
         "ignore_eos": ignore_eos,
-        "threads": settings.threads_for(built.manifest.profile),
+        "threads": settings.threads,
         "prefix_cache_mb": prefix_cache_mb,
     }
     streaming = stream or (text is None and not as_json)
-    with _connect(built, settings) as deployment:
+    with _connect(built, "language", settings) as deployment:
         live = deployment.bundle  # After a rollback it is not the one that was built last.
         printer = Printer(streaming, as_json, bool(tool_list), live.manifest.max_positions)
         if text is None:
@@ -161,17 +162,27 @@ def _read_stdin(*, raw: bool) -> str:
     return text if raw else text.removesuffix("\n")
 
 
-def _connect(bundle: Bundle, settings: Settings) -> Deployment:
-    device = settings.device_for(bundle.manifest.profile)
+def _is_left_to_the_board(settings: Settings) -> bool:
+    """Whether a board is named, and there is no bundle here to compare its live release with."""
+    is_board = settings.device is not None and settings.device not in NO_PUSH
+    return is_board and settings.bundle == DEFAULT_BUNDLE and not settings.bundle.exists()
+
+
+def _connect(bundle: Bundle | None, kind: str, settings: Settings) -> Deployment:
+    device = settings.device_for(bundle.manifest.profile) if bundle else str(settings.device)
     with show_progress() as progress:
         deployment = connect(
             bundle,
             device,
+            kind=kind,
             remote_dir=settings.remote_dir,
             runner=settings.runner,
             follow_rollback=True,
             progress=progress,
         )
+    manifest = deployment.bundle.manifest
+    where = {LOCAL: "this computer", "emulator": "the emulator"}.get(device, device)
+    note(f"Running {manifest.model} on {where} ({manifest.profile.name}, {manifest.weights}).")
     if device != "emulator":
         for warning in deployment.warnings:
             note(f"warning: {warning}")
@@ -183,8 +194,8 @@ def _transcribe(
 ) -> None:
     from .transcribe import run_audio  # Text runs need not load the audio libraries.
 
-    bundle = open_bundle(settings)
-    with _connect(bundle, settings) as deployment:
+    bundle = None if _is_left_to_the_board(settings) else open_bundle(settings)
+    with _connect(bundle, "speech", settings) as deployment:
         run_audio(
             deployment,
             audio,
@@ -192,5 +203,5 @@ def _transcribe(
             stream=stream,
             as_json=as_json,
             max_tokens=settings.max_tokens,
-            threads=settings.threads_for(bundle.manifest.profile),
+            threads=settings.threads,
         )

@@ -40,9 +40,6 @@ class Settings(BaseModel):
     def device_for(self, profile: Profile) -> str:
         return self.device or profile.device or LOCAL
 
-    def threads_for(self, profile: Profile) -> int | None:
-        return self.threads or profile.threads
-
 
 def load_settings(**flags: Any) -> Settings:
     """The working folder's settings. A flag that is None was not given."""

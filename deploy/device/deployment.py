@@ -1,7 +1,9 @@
 """A bundle on a device, ready to run."""
 
 import io
+import itertools
 import secrets
+import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -14,11 +16,12 @@ from numpy.typing import NDArray
 from ...boards.checks import Problem
 from ...boards.facts import Facts
 from ...export.errors import SkdeployError
-from ..bundles.bundle import MODULE, PARAMETERS, Bundle, read_manifest
+from ..bundles.bundle import MANIFEST, MODULE, PARAMETERS, Bundle, read_manifest
 from ..transport import LocalTransport, Transport
 from ..transport.base import Closing
 from .invocation import Invocation
 from .runners import device_flags
+from .runtime import PROTOCOL_VERSION, Runtime
 
 
 @dataclass
@@ -36,6 +39,40 @@ class Deployment(Closing):
     cache_dir: str
     """Persists on the device, shared by its bundles. It may be missing or read-only."""
     warnings: list[Problem] = field(default_factory=list)
+    runner_protocol: int = 0
+    """The version of `skd connect` that the runner speaks; 0 if it is not our runtime."""
+
+    def __post_init__(self) -> None:
+        self._runtime: Runtime | None = None
+        self._runtime_lock = threading.Lock()
+        self._session_numbers = itertools.count(1)
+        self._manifest_stamp: tuple[int, int] | None = None
+
+    @property
+    def is_resident(self) -> bool:
+        """Whether one process of our runtime serves every request, or else each starts a runner."""
+        return self.runner_protocol == PROTOCOL_VERSION and self.bundle.manifest.step_version > 0
+
+    def runtime(self) -> Runtime:
+        """The resident process. It starts on first use, and again if it has died or was ended."""
+        self._refuse_if_rebuilt()
+        with self._runtime_lock:
+            if self._runtime and self._runtime.has_ended:
+                self._runtime.close()
+                self._runtime = None
+            if self._runtime is None:
+                self._runtime = Runtime(self.transport, self._runtime_command(), self.folder)
+            return self._runtime
+
+    def end_runtime(self) -> None:
+        """Frees the resident process's memory, with every session's cache."""
+        with self._runtime_lock:
+            runtime, self._runtime = self._runtime, None
+        if runtime:
+            runtime.close()
+
+    def new_session_number(self) -> int:
+        return next(self._session_numbers)
 
     @property
     def scratch_dir(self) -> str:
@@ -70,16 +107,12 @@ class Deployment(Closing):
             *(f"--input={value}" for value in inputs),
             *(f"--output={value}" for value in outputs),
         ]
-        # Page faults are a third of a saved cache's loading time. Other runs leave their buffers
-        # mostly untouched, and huge pages would make those resident.
-        loads_cache = self.bundle.manifest.kind == "language" and inputs[0].startswith("@")
         return Invocation(
             self.transport,
             command,
             folder=self.folder,
             cache_dir=self.cache_dir,
             measure_memory=measure_memory,
-            huge_pages=loads_cache,
         )
 
     def call(
@@ -104,14 +137,32 @@ class Deployment(Closing):
                 self.transport.run(join(["rm", "-f", *inputs, *outputs]))
 
     def close(self) -> None:
+        # The transport first: it ends every process at once, even one in the midst of a long step.
         self.transport.close()
+        self.end_runtime()
+
+    def _runtime_command(self) -> list[str]:
+        manifest, parameters = self.bundle.manifest, self.paths.get(PARAMETERS)
+        return [
+            *(self.runner, "connect", f"--protocol={PROTOCOL_VERSION}"),
+            *(f"--steps={manifest.step_version}", f"--model={self.paths[MODULE]}"),
+            *([f"--weights={parameters}"] if parameters else []),
+            *(f"--cache-dir={self.cache_dir}", f"--cache-key={manifest.id}"),
+        ]
 
     def _refuse_if_rebuilt(self) -> None:
         """A board keeps the files of a release that is in use; a bundle's own folder does not."""
-        if isinstance(self.transport, LocalTransport) and (
-            read_manifest(self.bundle.folder).id != self.bundle.manifest.id
-        ):
+        if not isinstance(self.transport, LocalTransport):
+            return
+        stamp = None
+        with suppress(OSError):
+            status = (self.bundle.folder / MANIFEST).stat()
+            stamp = (status.st_ino, status.st_ctime_ns)
+        if stamp and stamp == self._manifest_stamp:
+            return
+        if read_manifest(self.bundle.folder).id != self.bundle.manifest.id:
             raise SkdeployError(f"{self.bundle.folder} was built again while in use. Start anew.")
+        self._manifest_stamp = stamp
 
     def _check_inputs(self, function: str, arrays: Sequence[NDArray[Any]]) -> None:
         """The module would read out of bounds where two inputs disagree on an extent."""

@@ -5,6 +5,12 @@ import re
 from ...boards.gpu_checks import NEWER_DRIVER
 from ...export.errors import SkdeployError
 
+NOT_FINITE = (
+    "The model gave logits that are NaN or infinite, so the run was stopped. "
+    "Run `skdeploy verify` to compare this device with the reference."
+)
+
+_SKD_NOT_FINITE = -8
 _DOCTOR = "`skdeploy doctor` names the profile that fits."
 _INSTRUCTION = f"the CPU lacks an instruction that the bundle uses (SIGILL). {_DOCTOR}"
 _MEMORY = "Use a shorter prompt, fewer --max-tokens or --weights q4, or stop other programs."
@@ -13,6 +19,10 @@ _DEFAULT_RUNNER = "Leave out --runner and the profile's `runner` to get one that
 
 # The first match wins. The patterns are the words of IREE's runtime, of ours, and of shells.
 _BY_MESSAGE = (
+    (
+        r"step entry version mismatch|protocol version mismatch",
+        "it and the bundle come from different versions of skdeploy. Build and push again.",
+    ),
     (
         r"version mismatch|signature mismatch|bytecode version|which this runner lacks"
         r"|required import|no function `.*` exported by|[Uu]nknown flag|not recognized"
@@ -85,9 +95,19 @@ class RunnerError(SkdeployError):
 
 
 def explain_failure(device: str, status: int, messages: str) -> RunnerError:
-    """The error for a runner that exited with `status`, having printed `messages`."""
-    matches = (cause for pattern, cause in _BY_MESSAGE if re.search(pattern, messages))
+    """Makes the error for a runner that exited with `status`, having printed `messages`."""
     unknown = f"it exited with status {status}. `skdeploy doctor` checks the device."
-    cause = next(matches, None) or _BY_STATUS.get(status, unknown)
+    return _explain(device, messages, _BY_STATUS.get(status, unknown))
+
+
+def explain_refusal(device: str, status: int, message: str) -> SkdeployError:
+    """Makes the error for a request that our runtime ended with this `skd_status`."""
+    if status == _SKD_NOT_FINITE:
+        return SkdeployError(NOT_FINITE)
+    return _explain(device, message, "it could not finish. `skdeploy doctor` checks the device.")
+
+
+def _explain(device: str, messages: str, otherwise: str) -> RunnerError:
+    matches = (cause for pattern, cause in _BY_MESSAGE if re.search(pattern, messages))
     said = f"\nIt said: {messages[-_QUOTED_CHARACTERS:]}" if messages else ""
-    return RunnerError(f"The runner failed on {device}: {cause}{said}")
+    return RunnerError(f"The runner failed on {device}: {next(matches, otherwise)}{said}")

@@ -21,7 +21,6 @@ _TENSOR = re.compile(r"(?:\d+x)*([a-z]+)\d+=(.*)")
 _PEAK_MEMORY = re.compile(rb"VmHWM:\s*(\d+) kB")
 _SAMPLE_SECONDS = 0.02
 _KEPT_MESSAGES = 20
-_HUGE_PAGES = "glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold=33554432"
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,6 @@ class Invocation(Closing):
         folder: str = ".",
         cache_dir: str = "",
         measure_memory: bool = False,
-        huge_pages: bool = False,
     ) -> None:
         self.peak_memory: int | None = None
         """The runner's peak resident bytes so far, if it was started with `measure_memory`."""
@@ -57,10 +55,7 @@ class Invocation(Closing):
         self._closed = False
         pipe = f"{transport.session.scratch_dir}/stdin.{secrets.token_hex(6)}"
         sample = _SAMPLE_SECONDS if measure_memory else ""
-        tunables = _HUGE_PAGES if huge_pages else ""
-        watched = script(
-            "invoke", folder=folder, pipe=pipe, sample=sample, tunables=tunables, cache=cache_dir
-        )
+        watched = script("invoke", folder=folder, pipe=pipe, sample=sample, cache=cache_dir)
         self._process = transport.start(f"set -- {transport.program_line(command)}\n{watched}")
 
     def send(self, data: bytes) -> None:

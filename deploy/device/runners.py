@@ -1,7 +1,12 @@
 """Which runner a device gets, and the flags that fit its cores."""
 
+import platform
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from shlex import quote
+from typing import NamedTuple
 
 from ...boards.facts import Facts
 from ...boards.profile import Profile
@@ -10,8 +15,18 @@ from ...boards.runtime.upstream import iree_runner
 from ...export.errors import SkdeployError
 from ...export.progress import Progress, silent
 from ..transport import EmulatorTransport, LocalTransport, Transport
+from .runtime import PROTOCOL_VERSION
 
+PORTABLE = "portable"
 _MOST_DEFAULT_THREADS = 8
+_UNNOTICED_SECONDS = 0.5
+
+
+class Runner(NamedTuple):
+    program: Path | str
+    """A `Path` is a file on this computer; a `str` is a program that the device already has."""
+    protocol: int = 0
+    """The version of `skd connect` that it speaks; 0 if it is not our runtime."""
 
 
 def pick_runner(
@@ -21,33 +36,51 @@ def pick_runner(
     choice: str | None = None,
     *,
     progress: Progress = silent,
-) -> Path | str:
-    """A `Path` is a file on this computer; a `str` is a program that the device already has.
-
-    `choice`, or else the profile's `runner`, may be `iree`, `portable`, or either of those.
-    The default is `portable`, our runtime.
-    """
+) -> Runner:
+    """`choice`, or else the profile's `runner`, is `portable` (the default), `iree` or a path."""
     choice = choice or profile.runner
-    if choice not in (None, "iree", "portable"):
-        return _named_runner(transport, str(choice))
+    if choice not in (None, "iree", PORTABLE):
+        return Runner(_named_runner(transport, str(choice)))
     arch = transport.arch if isinstance(transport, EmulatorTransport) else facts.arch
     if arch is None:
         raise SkdeployError(f"There is no runner for {facts.machine}. Name one with --runner.")
     if choice == "iree":
-        return iree_runner(arch, progress=progress)
+        return Runner(iree_runner(arch, progress=progress))
     libc = linkable_libc(facts)
     # On this computer, linking to its C library saves the minute that compiling musl takes.
     is_native = isinstance(transport, LocalTransport) and not transport.launcher
     if libc and (profile.gpu or is_native):
-        return portable_runner(arch, libc=libc, progress=progress)
+        return Runner(portable_runner(arch, libc=libc, progress=progress), PROTOCOL_VERSION)
     if not profile.gpu:
-        return portable_runner(arch, progress=progress)
+        return Runner(portable_runner(arch, progress=progress), PROTOCOL_VERSION)
     if facts.own_runner and not choice:
-        return facts.own_runner
+        return Runner(facts.own_runner)
     raise SkdeployError(
         "A Vulkan bundle needs glibc 2.17 or later, or musl, and this board's C library is "
         f"{facts.libc}. Build for its CPU, or name a runner of your own with --runner."
     )
+
+
+@contextmanager
+def compiling_runtime(profile: Profile, choice: str | None, progress: Progress) -> Iterator[None]:
+    """Compiles, beside the block, the runtime that a bundle for `profile` will most likely need."""
+    if (choice or profile.runner or PORTABLE) != PORTABLE:
+        yield
+        return
+    is_native = profile.arch == platform.machine() and platform.libc_ver()[0] == "glibc"
+
+    def compile_it() -> None:
+        # Whoever needs it first tries again, and reports the failure.
+        with suppress(SkdeployError, OSError):
+            portable_runner(profile.arch, libc="glibc" if profile.gpu or is_native else None)
+
+    compiler = threading.Thread(target=compile_it, daemon=True)
+    compiler.start()
+    yield
+    compiler.join(_UNNOTICED_SECONDS)
+    if compiler.is_alive():
+        progress(f"Compiling the runtime for {profile.arch} (once)", 0, 0)
+        compiler.join()
 
 
 def linkable_libc(facts: Facts) -> Libc | None:

@@ -1,18 +1,16 @@
 """The known-answer test: a wrong driver or CPU prints wrong tokens and exits 0."""
 
-import io
 from dataclasses import dataclass
 
 import numpy as np
 
-from ...boards.gpu_checks import INCOHERENT_MEMORY
 from ...boards.protocol import Request
 from ...export.errors import SkdeployError
 from ..bundles.bundle import Bundle
 from ..bundles.known import ANSWERS, Array, centred, relative_error
-from .decoding import run_request
 from .deployment import Deployment
 from .listener import Listener
+from .session import Session, known_cause, tokens_and_logits
 
 
 class SelfTestError(SkdeployError):
@@ -42,15 +40,13 @@ def check_answer(deployment: Deployment, expected: Array, actual: Array, toleran
         )
 
 
-def tokens_and_logits(
+def checked_logits(
     deployment: Deployment, request: Request, *, threads: int | None = None
 ) -> tuple[list[int], Array]:
     """Run a request that asks for logits, and check the device's own argmax against them."""
-    path = f"{deployment.scratch_dir}/logits.npy"
-    tokens = list(run_request(deployment, request, logits_out=path, threads=threads))
-    logits = np.load(io.BytesIO(deployment.read(path)))[: len(tokens)]
-    if not tokens or tokens != logits.argmax(-1).tolist():
-        raise _failure(deployment, "the tokens that it chose are not those with the largest logits")
+    with Session(deployment, threads=threads) as session:
+        tokens, logits = tokens_and_logits(session.run(request))
+    check_choices(deployment, tokens, logits)
     return tokens, logits
 
 
@@ -62,7 +58,7 @@ def _test_language(deployment: Deployment) -> None:
     request = Request(
         answers["prompt"].tolist(), steps, forced=forced, ignore_stops=True, logit_rows=steps
     )
-    _, logits = tokens_and_logits(deployment, request)
+    _, logits = checked_logits(deployment, request)
     check_answer(deployment, answers["logits"], centred(logits), float(answers["tolerance"]))
 
 
@@ -81,10 +77,7 @@ def _test_speech(deployment: Deployment) -> None:
 
 def check_choices(deployment: Deployment, tokens: list[int], logits: Array) -> None:
     if tokens != logits.argmax(-1).tolist():
-        raise SelfTestError(
-            f"{deployment.transport.name} chose tokens that do not have the largest logits, and "
-            "would give wrong results. `skdeploy doctor` examines the device."
-        )
+        raise _failure(deployment, "the tokens that it chose are not those with the largest logits")
 
 
 def function_examples(bundle: Bundle) -> list[Example]:
@@ -115,9 +108,8 @@ _TESTS = {"language": _test_language, "speech": _test_speech, "function": _test_
 
 def _failure(deployment: Deployment, finding: str) -> SelfTestError:
     profile = deployment.bundle.manifest.profile
-    known = [str(problem) for problem in deployment.warnings if problem.code == INCOHERENT_MEMORY]
-    if known:
-        suspect = f"This is the cause: {known[0]}"
+    if cause := known_cause(deployment):
+        suspect = cause
     elif profile.gpu:
         suspect = (
             f"The Vulkan driver is the usual cause: {profile.name} needs subgroup size "

@@ -1,18 +1,19 @@
 """A conversation whose KV cache stays on the device."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
+from ...boards.protocol import Request
 from ...export.errors import SkdeployError
 from ..device.deployment import Deployment
-from ..text.prompt import opening
+from ..device.runtime import DEFAULT_DISK_MB, Reuse
+from ..device.session import Session
+from ..text.prompt import common_length, opening
 from ..text.template import Message
 from ..text.tools import Tool, check_tools
 from ..transport.base import Closing
-from .context import Context
-from .prefix_cache import DEFAULT_BUDGET_MB
-from .reply import DEFAULT_MAX_TOKENS, Reply, Result, prompter_of
+from .reply import DEFAULT_MAX_TOKENS, Reply, Result, prompter_of, reuse_for
 
 Turn = str | Message | Sequence[Message]
 """What the user says, or messages in transformers' format, such as the results of tools."""
@@ -37,7 +38,7 @@ class Chat(Closing):
         max_tokens: int = DEFAULT_MAX_TOKENS,
         ignore_eos: bool = False,
         threads: int | None = None,
-        prefix_cache_mb: int = DEFAULT_BUDGET_MB,
+        prefix_cache_mb: int = DEFAULT_DISK_MB,
     ) -> None:
         self._bundle = deployment.bundle
         self._prompter = prompter_of(self._bundle)
@@ -47,10 +48,9 @@ class Chat(Closing):
         self._ignore_eos = ignore_eos
         # A template that cannot serve this chat should say so before the user has typed.
         self._prompter.conversation_ids([*self._opening, _user("Hello")], self._tools)
-        self._opening_to_share = bool(system or tools)
-        self._context = Context(
-            deployment, keep_turns=True, threads=threads, prefix_cache_mb=prefix_cache_mb
-        )
+        self._opening_ids = self._known_ids(self._opening) if system or tools else []
+        self._prefix_cache_mb = prefix_cache_mb
+        self._session = Session(deployment, threads=threads)
         self._reply: Reply | None = None
         self.messages: list[Message] = list(self._opening)
         """The conversation so far. You may edit it between turns, to drop old ones for example."""
@@ -68,12 +68,12 @@ class Chat(Closing):
             )
         self._reply = Reply(
             self._bundle,
-            self._context,
+            self._session,
             ids,
             tools=self._tools,
             max_tokens=self._max_tokens,
             ignore_eos=self._ignore_eos,
-            before=self._before_reply,
+            reuse=self._reuse(ids),
             after=lambda result: self._after_reply(messages, result),
         )
         return self._reply
@@ -86,10 +86,9 @@ class Chat(Closing):
     def warm(self) -> None:
         """Do now all the work that does not depend on the next turn. Call it when idle."""
         self._end_reply()
-        self._share_opening()
-        known = self._known_ids()
-        self._context.catch_up(known)
-        self._context.stand_by(known)
+        known = self._known_ids(self.messages)
+        if 0 < len(known) < self._bundle.manifest.max_positions:
+            list(self._session.run(Request(known, 0), reuse=self._reuse(known)))
 
     def reset(self) -> None:
         """Forget every turn, but not the system prompt or the tools."""
@@ -98,29 +97,22 @@ class Chat(Closing):
 
     def close(self) -> None:
         self._end_reply()
-        self._context.close()
+        self._session.close()
 
-    def _known_ids(self) -> list[int]:
-        return self._prompter.known_ids(self.messages, self._tools)
+    def _known_ids(self, messages: Sequence[Message]) -> list[int]:
+        return self._prompter.known_ids(messages, self._tools)
 
-    def _share_opening(self) -> None:
-        if self._opening_to_share:
-            self._context.share(self._prompter.known_ids(self._opening, self._tools))
-            self._opening_to_share = False
-
-    def _before_reply(self) -> None:
-        self._share_opening()
-        if not self._bundle.manifest.can_rewind:
-            # A reply that the template writes differently makes its state useless. Without a
-            # state that ends before the reply, every later turn would start further behind.
-            self._context.catch_up(self._known_ids())
+    def _reuse(self, ids: Sequence[int]) -> Reuse:
+        reuse = reuse_for(ids, self._opening_ids, self._prefix_cache_mb)
+        if self._bundle.manifest.can_rewind:
+            return reuse
+        # A reply that the template writes differently makes the state after it useless. Without
+        # one that ends before the reply, every later turn would start from the beginning.
+        return replace(reuse, stable=common_length(self._known_ids(self.messages), ids))
 
     def _after_reply(self, messages: list[Message], result: Result | None) -> None:
-        if result is None or not result.token_ids:
-            return
-        self.messages = [*messages, _assistant(result)]
-        with suppress(SkdeployError):  # The reply is whole; the next turn will meet the fault.
-            self._context.stand_by(self._known_ids() or [*result.prompt_ids, *result.token_ids])
+        if result and result.token_ids:
+            self.messages = [*messages, _assistant(result)]
 
     def _end_reply(self) -> None:
         reply, self._reply = self._reply, None

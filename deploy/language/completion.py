@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from ..device.deployment import Deployment
-from ..text.prompt import common_length, opening
+from ..device.runtime import DEFAULT_DISK_MB
+from ..device.session import Session
+from ..text.prompt import opening
 from ..text.tools import Tool, check_tools
-from .context import Context
-from .prefix_cache import DEFAULT_BUDGET_MB
-from .reply import DEFAULT_MAX_TOKENS, Reply, Result, prompter_of
+from .reply import DEFAULT_MAX_TOKENS, Reply, Result, prompter_of, reuse_for
 
 
 def stream(
@@ -20,7 +20,7 @@ def stream(
     max_tokens: int = DEFAULT_MAX_TOKENS,
     ignore_eos: bool = False,
     threads: int | None = None,
-    prefix_cache_mb: int = DEFAULT_BUDGET_MB,
+    prefix_cache_mb: int = DEFAULT_DISK_MB,
 ) -> Reply:
     """The greedy reply to a prompt, token by token. The device starts at the first one asked for.
 
@@ -30,16 +30,16 @@ def stream(
     prompter, tools = prompter_of(deployment.bundle), check_tools(tools)
     ids = prompter.ids(prompt, system=system, tools=tools, raw=raw)
     known = prompter.known_ids(opening(system), tools) if system or tools else []
-    context = Context(deployment, threads=threads, prefix_cache_mb=prefix_cache_mb)
+    session = Session(deployment, threads=threads)
     return Reply(
         deployment.bundle,
-        context,
+        session,
         ids,
         tools=tools,
         max_tokens=max_tokens,
         ignore_eos=ignore_eos,
-        before=lambda: context.share(known[: common_length(known, ids[:-1])]),
-        after=lambda result: context.close(),
+        reuse=reuse_for(ids[:-1], known, prefix_cache_mb),
+        after=lambda result: session.close(),
     )
 
 
@@ -53,7 +53,7 @@ def generate(
     max_tokens: int = DEFAULT_MAX_TOKENS,
     ignore_eos: bool = False,
     threads: int | None = None,
-    prefix_cache_mb: int = DEFAULT_BUDGET_MB,
+    prefix_cache_mb: int = DEFAULT_DISK_MB,
 ) -> Result:
     """The whole reply to a prompt. The arguments are those of `stream`."""
     with stream(

@@ -11,15 +11,17 @@ from typing import Literal
 from ...boards.protocol import Request
 from ...export.errors import SkdeployError
 from ..bundles.bundle import Bundle
-from ..device.decoding import check_request
+from ..device.runtime import Reuse
+from ..device.session import Session, check_request
 from ..text.detokenizer import Detokenizer, Token
-from ..text.prompt import Prompter
+from ..text.prompt import Prompter, common_length
 from ..text.tool_calls import MalformedCall, ParsedReply, ToolCall, parse_reply, settled_length
 from ..text.tools import Tool, tool_names
 from ..transport.base import Closing
-from .context import Context
 
 DEFAULT_MAX_TOKENS = 512
+_WORTH_SHARING = 16
+"""Fewer tokens than this are computed about as soon as their file is read."""
 
 FinishReason = Literal["stop", "length", "interrupted"]
 
@@ -59,26 +61,31 @@ def prompter_of(bundle: Bundle) -> Prompter:
     return _load_prompter(bundle.folder, bundle.id)
 
 
+def reuse_for(ids: Sequence[int], opening: Sequence[int], prefix_cache_mb: int) -> Reuse:
+    """Lets a prompt use the caches, and keeps that of its opening (system prompt and tools)."""
+    shared = common_length(opening, ids)
+    return Reuse(shared if shared >= _WORTH_SHARING else 0, max(prefix_cache_mb, 0))
+
+
 class Reply(Closing):
     """Iterate over it for tokens as the device makes them. Closing it stops the device."""
 
     def __init__(
         self,
         bundle: Bundle,
-        context: Context,
+        session: Session,
         prompt_ids: list[int],
         *,
         tools: Sequence[Tool],
         max_tokens: int,
         ignore_eos: bool,
-        before: Callable[[], None],
+        reuse: Reuse,
         after: Callable[[Result | None], None],
     ) -> None:
-        """`before` readies the context. `after` gets the result, or None if the run failed."""
+        """`after` gets the result, or None if the run failed."""
         if max_tokens < 1:
             raise SkdeployError(f"max_tokens must be at least 1, not {max_tokens}.")
         check_request(bundle, Request(prompt_ids, 1))
-        self._context = context
         self._prompt_ids = prompt_ids
         self._tool_names = tool_names(tools)
         self._room = max(bundle.manifest.max_positions - len(prompt_ids), 1)
@@ -90,9 +97,9 @@ class Reply(Closing):
         self._seconds: list[float] = []
         self._text = ""
         self._shown = 0
-        self._computed = 0
+        self._cached = 0
         self._failed = False
-        self._tokens = self._run(before, after)
+        self._tokens = self._run(session, reuse, after)
 
     def __iter__(self) -> Iterator[Token]:
         return self._tokens
@@ -109,19 +116,16 @@ class Reply(Closing):
         return self._result()
 
     def _run(
-        self, before: Callable[[], None], after: Callable[[Result | None], None]
+        self, session: Session, reuse: Reuse, after: Callable[[Result | None], None]
     ) -> Generator[Token, None, None]:
-        start, computed = time.perf_counter(), self._context.computed
+        start = time.perf_counter()
+        request = Request(self._prompt_ids, self._max_tokens, ignore_stops=self._ignore_eos)
         try:
-            before()
-            ids = self._context.run(
-                self._prompt_ids, self._max_tokens, ignore_stops=self._ignore_eos
-            )
-            with closing(ids):
-                for token_id in ids:
+            with closing(session.run(request, reuse=reuse)) as steps:
+                for step in steps:
                     self._seconds.append(time.perf_counter() - start)
-                    self._computed = min(self._context.computed - computed, len(self._prompt_ids))
-                    yield Token(token_id, self._add(token_id))
+                    self._cached = step.cached
+                    yield Token(step.token, self._add(step.token))
         except Exception:
             self._failed = True
             raise
@@ -153,15 +157,16 @@ class Reply(Closing):
     def _result(self) -> Result:
         parsed, seconds, reason = self._parsed(), self._seconds, self._finish_reason()
         decoding = seconds[-1] - seconds[0] if seconds else 0
+        computed = len(self._prompt_ids) - self._cached
         return Result(
             prompt_ids=self._prompt_ids,
             token_ids=self._ids,
             text=parsed.text,
             finish_reason=reason,
             context_full=reason == "length" and self._max_tokens == self._room,
-            cached_tokens=len(self._prompt_ids) - self._computed if seconds else 0,
+            cached_tokens=self._cached,
             first_token_s=seconds[0] if seconds else None,
-            prefill_tokens_per_s=self._computed / seconds[0] if seconds else None,
+            prefill_tokens_per_s=computed / seconds[0] if seconds else None,
             decode_tokens_per_s=(len(seconds) - 1) / decoding if decoding else None,
             tool_calls=list(parsed.calls),
             malformed_tool_calls=list(parsed.malformed),

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from ...boards.facts import gather_facts
 from ...export.errors import SkdeployError
 from ...export.progress import Progress, silent
+from ..device.check import Check
 from ..transport import NO_PUSH, open_transport
-from .connection import check_deployment, deploy_release, fetch_bundle
+from .connection import deploy_release, fetch_bundle
 from .releases import Release, Store
 
 
@@ -77,7 +78,7 @@ def rollback(
             )
         facts = gather_facts(transport.run, store.root)
         deployment = deploy_release(store, previous, fetch_bundle(store, previous), facts)
-        check_deployment(deployment, again=True, progress=progress)
+        Check(deployment).run(again=True, progress=progress)
         # Its files stay until the next push, so pushing the same bundle again copies nothing.
         index.releases[kind].remove(live)
         index.rolled_back.setdefault(kind, []).append(live.id)

@@ -9,13 +9,14 @@ from functools import partial
 from pathlib import Path
 
 from ...boards.checks import Problem, check_board, check_folder, refuse
-from ...boards.facts import Facts, gather_facts
+from ...boards.facts import Facts
 from ...export.errors import SkdeployError
 from ...export.progress import Progress, silent
 from ..bundles.bundle import MANIFEST, Bundle, FileEntry
-from ..device.runners import pick_runner
+from ..device.check import Check
+from ..device.runners import Runner, pick_runner
 from ..transport import NO_PUSH, open_transport
-from .connection import check_deployment, connect, deploy_release
+from .connection import connect, deploy_release
 from .releases import RUNNER, Index, Release, Store, StoredFile
 
 KEPT_RELEASES = 2
@@ -108,24 +109,32 @@ def _check_in_place(
     bundle: Bundle, device: str, runner: str | None, progress: Progress
 ) -> PushResult:
     with connect(bundle, device, runner=runner, check=False, progress=progress) as deployment:
-        check_deployment(deployment, again=True, progress=progress)
+        Check(deployment).run(again=True, progress=progress)
+        deployment.transport.flush()
         return PushResult(device, bundle.id, warnings=tuple(deployment.warnings))
 
 
 def _push(store: Store, bundle: Bundle, choice: str | None, progress: Progress) -> PushResult:
     transport, manifest = store.transport, bundle.manifest
     progress(f"Checking {transport.name}", 0, 0)
-    facts = gather_facts(transport.run, store.root)
+    # The commands that `ask` share a round trip with the next one that is waited for.
+    first_index, facts = store.ask_index(), store.ask_facts()()
     refuse(
         check_board(facts, manifest.profile, memory_bytes=manifest.memory_bytes()), transport.name
     )
     runner = pick_runner(transport, facts, manifest.profile, choice, progress=progress)
     release, sources = _describe(bundle, runner, choice)
 
-    store.read_index()  # A folder that is not ours is refused before anything is written to it.
-    store.lock()
-    index = store.read_index()
-    states = store.inspect(list(sources), "full")
+    first_index()  # A folder that is not ours is refused before anything is written to it.
+    deployment = deploy_release(store, release, bundle, facts)
+    is_locked = store.ask_lock()
+    asked = store.ask_index(), store.ask_states(list(sources), "full")
+    check = Check(deployment)
+    if not is_locked():
+        store.lock()
+        asked = store.ask_index(), store.ask_states(list(sources), "full")
+        check = Check(deployment)
+    index, states = asked[0](), asked[1]()
     offsets = {
         file: uploaded if uploaded <= file.size else 0
         for file, (state, uploaded) in zip(sources, states, strict=True)
@@ -134,23 +143,25 @@ def _push(store: Store, bundle: Bundle, choice: str | None, progress: Progress) 
     _make_room(store, index, release, sum(file.size - at for file, at in offsets.items()), facts)
     sent_bytes = _upload(store, sources, offsets, progress)
 
-    deployment = deploy_release(store, release, bundle, facts)
+    if offsets:  # Its runner may not have been there to answer.
+        check = Check(deployment)
     try:
-        check_deployment(deployment, again=True, progress=progress)
+        check.run(again=True, progress=progress)
     except SkdeployError as error:
         raise type(error)(f"{error}\nThe release did not go live.") from error
     earlier = [old for old in index.releases.get(release.kind, []) if old.id != release.id]
     index.releases[release.kind] = [release, *earlier][:KEPT_RELEASES]
     index.rolled_back.pop(release.kind, None)
-    store.write_index(index)
-    store.prune(keep=index.files)
+    confirm, contents = store.ask_write_index(index), store.ask_contents()
+    confirm()
+    store.prune(index.files, contents())
     previous = earlier[0].id if earlier else None
     warnings = tuple(deployment.warnings)
     return PushResult(transport.name, release.id, store.root, previous, sent_bytes, warnings)
 
 
 def _describe(
-    bundle: Bundle, runner: Path | str, choice: str | None
+    bundle: Bundle, runner: Runner, choice: str | None
 ) -> tuple[Release, dict[StoredFile, Path]]:
     """The release's record, and where each of its files comes from."""
     manifest = bundle.manifest
@@ -160,10 +171,10 @@ def _describe(
         for name, entry in entries.items()
     }
     bundle_files = tuple(sources)
-    stored_runner: StoredFile | str = str(runner)
-    if isinstance(runner, Path):
-        stored_runner = StoredFile(name=RUNNER, **FileEntry.of(runner).model_dump())
-        sources[stored_runner] = runner
+    stored_runner: StoredFile | str = str(runner.program)
+    if isinstance(runner.program, Path):
+        stored_runner = StoredFile(name=RUNNER, **FileEntry.of(runner.program).model_dump())
+        sources[stored_runner] = runner.program
     release = Release(
         id=bundle.id,
         kind=manifest.kind,
@@ -174,6 +185,7 @@ def _describe(
         bundle_files=bundle_files,
         runner=stored_runner,
         runner_choice=choice,
+        runner_protocol=runner.protocol,
     )
     return release, sources
 
@@ -186,7 +198,7 @@ def _make_room(store: Store, index: Index, release: Release, needed: int, facts:
 
     def prune() -> Facts:
         store.prune(keep=[*index.files, *release.files])
-        return gather_facts(store.transport.run, store.root)
+        return store.ask_facts()()
 
     if shortage():
         facts = prune()

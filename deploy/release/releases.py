@@ -16,13 +16,13 @@ import random
 import re
 import time
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from shlex import join, quote
 from typing import Annotated, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from ...boards.facts import Facts, facts_script, parse_facts
 from ...export.errors import SkdeployError
 from ..transport import CommandError, Transport
 from ..transport.base import script
@@ -66,6 +66,8 @@ class Release(BaseModel):
     """A file that `push` brought, or a program of the board's own."""
     runner_choice: str | None = None
     """What the user asked for."""
+    runner_protocol: int = 0
+    """The version of `skd connect` that the runner speaks; 0 if it is not our runtime."""
 
     @property
     def files(self) -> tuple[StoredFile, ...]:
@@ -113,8 +115,19 @@ class Store:
         return f"{self.root}/{file.path}"
 
     def read_index(self) -> Index:
+        return self.ask_index()()
+
+    def ask_index(self) -> Callable[[], Index]:
+        """Like every `ask_` method, this queues its command: see `Transport.ask`."""
         path = quote(f"{self.root}/{INDEX}")
-        text = self.transport.run(f"if [ -e {path} ]; then echo found; cat {path}; fi")
+        answer = self.transport.ask(f"if [ -e {path} ]; then echo found; cat {path}; fi")
+        return lambda: self._parse_index(answer())
+
+    def ask_facts(self) -> Callable[[], Facts]:
+        answer = self.transport.ask(facts_script(self.root))
+        return lambda: parse_facts(answer())
+
+    def _parse_index(self, text: str) -> Index:
         if not text:
             return Index(layout=LAYOUT, releases={})
         try:
@@ -132,20 +145,28 @@ class Store:
             ) from error
 
     def write_index(self, index: Index) -> None:
-        data = index.model_dump_json(indent=1).encode()
-        self.transport.write(f"{self.root}/{INDEX}.part", data)
-        if not self._call(["commit", f"./{INDEX}", hashlib.sha256(data).hexdigest(), "644"]):
-            raise SkdeployError(f"{self}/{INDEX} did not arrive whole. Run the command again.")
+        self.ask_write_index(index)()
 
-    def inspect(
+    def ask_write_index(self, index: Index) -> Callable[[], None]:
+        text = index.model_dump_json(indent=1)
+        checksum = hashlib.sha256(text.encode()).hexdigest()
+        answer = self._ask(["put", f"./{INDEX}", text], ["commit", f"./{INDEX}", checksum, "644"])
+
+        def confirm() -> None:
+            if not answer():
+                raise SkdeployError(f"{self}/{INDEX} did not arrive whole. Run the command again.")
+
+        return confirm
+
+    def ask_states(
         self, files: Sequence[StoredFile], depth: Literal["quick", "full"]
-    ) -> list[FileState]:
+    ) -> Callable[[], list[FileState]]:
         """`quick` hashes only the files that were written to since they were last hashed."""
-        calls = (["inspect", file.path, file.sha256, str(file.size), depth] for file in files)
-        return [FileState(state, int(size)) for state, size in map(str.split, self._call(*calls))]
+        answer = self._ask(*(["inspect", x.path, x.sha256, str(x.size), depth] for x in files))
+        return lambda: [FileState(state, int(size)) for state, size in map(str.split, answer())]
 
     def faults(self, files: Sequence[StoredFile], depth: Literal["quick", "full"]) -> list[str]:
-        states = zip(files, self.inspect(files, depth), strict=True)
+        states = zip(files, self.ask_states(files, depth)(), strict=True)
         return [f"{file.name} is {state}" for file, (state, _) in states if state != "ok"]
 
     def upload(
@@ -163,16 +184,27 @@ class Store:
         mode = "755" if file.name == RUNNER else "644"
         return bool(self._call(["commit", file.path, file.sha256, mode]))
 
+    def ask_lock(self) -> Callable[[], bool]:
+        """Tries once to keep other pushes and rollbacks out until this connection ends."""
+        made = self.transport.ask(f"mkdir -p {quote(self.root + '/claims')}")
+        ours = self._claim_name(_LOCK)
+        claims = self._ask(["claim", ours], ["live_claims"])
+
+        def is_locked() -> bool:
+            made()
+            # Each side claims, then looks for a rival; if both see one, both step back.
+            if [name for name in claims() if name.endswith(f".{_LOCK}.skdeploy")] == [ours]:
+                return True
+            self._call(["rm", "-f", f"claims/{ours}"])
+            return False
+
+        return is_locked
+
     def lock(self) -> None:
         """Keep other pushes and rollbacks out until this connection ends."""
-        self.transport.run(f"mkdir -p {quote(self.root + '/claims')}")
-        ours = self._claim_name(_LOCK)
-        # Each side claims, then looks for a rival; if both see one, both step back and retry.
         for _ in range(_LOCK_TRIES):
-            claims = self._call(["claim", ours], ["live_claims"])
-            if [name for name in claims if name.endswith(f".{_LOCK}.skdeploy")] == [ours]:
+            if self.ask_lock()():
                 return
-            self._call(["rm", "-f", f"claims/{ours}"])
             time.sleep(random.uniform(0.05, 0.4))
         raise SkdeployError(
             f"Another push or rollback to {self} is in progress. Try again when it has ended; "
@@ -180,14 +212,16 @@ class Store:
         )
 
     def hold(self, files: Iterable[StoredFile]) -> None:
-        """Keep `files` from being pruned until this connection ends."""
-        # Nobody can prune a read-only folder either.
-        with suppress(CommandError):
-            self._call(*(["claim", self._claim_name(file.sha256)] for file in files))
+        """Queues a command that keeps `files` from being pruned until this connection ends."""
+        # Its failure does not matter: nobody can prune a read-only folder either.
+        self._ask(*(["claim", self._claim_name(file.sha256)] for file in files))
 
-    def prune(self, keep: Iterable[StoredFile]) -> None:
+    def ask_contents(self) -> Callable[[], list[str]]:
+        return self._ask(["stored"], ["live_claims"])
+
+    def prune(self, keep: Iterable[StoredFile], contents: list[str] | None = None) -> None:
         """Delete each file of ours that is neither in `keep` nor in use."""
-        lines = self._call(["stored"], ["live_claims"])
+        lines = self.ask_contents()() if contents is None else contents
         held = {line.split(".")[2] for line in lines if not line.startswith("files/")}
         unused = set(filter(_STORED_PATH.fullmatch, lines)) - {file.path for file in keep}
         if doomed := [path for path in unused if path.split("/")[1] not in held]:
@@ -197,5 +231,9 @@ class Store:
         return f"{self.transport.session.guard_pid}.{self.transport.token}.{what}.skdeploy"
 
     def _call(self, *calls: list[str]) -> list[str]:
+        return self._ask(*calls)()
+
+    def _ask(self, *calls: list[str]) -> Callable[[], list[str]]:
         library = script("store", root=self.root, scratch=self.transport.session.scratch_dir)
-        return self.transport.run("\n".join([library, *map(join, calls)])).splitlines()
+        answer = self.transport.ask("\n".join([library, *map(join, calls)]))
+        return lambda: answer().splitlines()

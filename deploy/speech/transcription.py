@@ -147,7 +147,6 @@ class Transcription(Closing):
             if self._samples - guessed_at >= PARTIAL_SAMPLES and (piece := cutter.unfinished()):
                 guessed_at = self._samples
                 yield self._guess(piece)
-            self._listener.stand_by()
         for finished in cutter.finish():
             yield from self._decode(finished)
 
@@ -188,7 +187,7 @@ class Transcription(Closing):
                 yield Token(token, text.strip()[shown:])
                 shown = len(text.strip())
         if not times:
-            raise SkdeployError("The runner ended without making a token. Run `skdeploy doctor`.")
+            raise SkdeployError("The model stopped before its first token of text.")
         self._count(times)
         self._segments.append(self._segment(piece, ids[:given], ids[given:], text.strip()))
         yield self._segments[-1]

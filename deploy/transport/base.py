@@ -11,7 +11,7 @@ from functools import cache
 from importlib import resources
 from pathlib import Path
 from shlex import join, quote
-from typing import Self
+from typing import NamedTuple, Self
 
 from ...export.errors import SkdeployError
 
@@ -81,6 +81,14 @@ class Session:
     """Where commands start: the login folder of a board."""
 
 
+class Outcome(NamedTuple):
+    """What a finished command left."""
+
+    status: int
+    printed: bytes
+    errors: bytes
+
+
 class Transport(Closing):
     """A way to run `sh` commands on a device. Nothing that they start outlives it."""
 
@@ -97,6 +105,7 @@ class Transport(Closing):
         self._session_lock = threading.Lock()
         self._turn = threading.RLock()
         """Held through a short command: dropbear may hang up if one ends as another starts."""
+        self._queued: list[tuple[str, list[Outcome]]] = []
 
     @abstractmethod
     def start(self, command: str) -> Process:
@@ -108,10 +117,27 @@ class Transport(Closing):
 
     def run(self, command: str) -> str:
         """What `command` prints on stdout. Raises `CommandError` if it fails."""
-        return self._run(command).decode(errors="replace")
+        return self.ask(command)()
+
+    def ask(self, command: str) -> Callable[[], str]:
+        """Queues `command`, and returns a function that gives its output as `run` would.
+
+        All queued commands run, in order and in one round trip, when any output is first needed.
+        """
+        answer = self._queue(command)
+        return lambda: answer().decode(errors="replace")
+
+    def flush(self) -> None:
+        """Runs the queued commands now."""
+        with self._turn:
+            queued, self._queued = self._queued, []
+            if queued:
+                outcomes = self._run_all([command for command, _ in queued])
+                for (_, result), outcome in zip(queued, outcomes, strict=True):
+                    result.append(outcome)
 
     def read(self, path: str) -> bytes:
-        return self._run(f"cat {quote(path)}")
+        return self._queue(f"cat {quote(path)}")()
 
     def write(
         self,
@@ -131,7 +157,7 @@ class Transport(Closing):
             while (chunk := stream.read(CHUNK_BYTES)) and process.send(chunk):
                 on_sent(stream.tell())
             process.close_input()
-            self._finish(process, f"Could not write {path}")
+            self._output_of(_finish(process), f"Could not write {path}")
 
     def remove_at_end(self, path: str) -> None:
         """Have the device delete the file at `path` when this connection ends, however it ends."""
@@ -153,20 +179,34 @@ class Transport(Closing):
             for _ in guard.output():
                 pass
 
-    def _run(self, command: str) -> bytes:
-        # Closing its input instead could cross the server's closing of the channel, and paramiko
-        # would then name a channel that is gone, for which a server hangs up.
-        with self._turn, self.start(f"exec </dev/null\n{command}") as process:
-            return self._finish(process, "A command failed")
+    def _queue(self, command: str) -> Callable[[], bytes]:
+        result: list[Outcome] = []
+        with self._turn:
+            self._queued.append((command, result))
 
-    def _finish(self, process: Process, failure: str) -> bytes:
-        pieces = list(process.output())
-        if status := process.wait():
-            said = b"".join(errors for _, errors in pieces).decode(errors="replace").strip()
+        def answer() -> bytes:
+            if not result:
+                self.flush()
+            if not result:
+                raise LinkError(f"A command on {self.name} was cut short. Run it again.")
+            return self._output_of(result[0], "A command failed")
+
+        return answer
+
+    def _run_all(self, commands: Sequence[str]) -> list[Outcome]:
+        outcomes = []
+        for command in commands:
+            with self.start(f"exec </dev/null\n{command}") as process:
+                outcomes.append(_finish(process))
+        return outcomes
+
+    def _output_of(self, outcome: Outcome, failure: str) -> bytes:
+        if status := outcome.status:
+            said = outcome.errors.decode(errors="replace").strip()
             if "No space left" in said or "quota exceeded" in said:
                 said = "the disk is full. Free some space, or choose another --remote-dir."
             raise CommandError(f"{failure} on {self.name}: {said or f'exit status {status}'}")
-        return b"".join(printed for printed, _ in pieces)
+        return outcome.printed
 
     def _start_guard(self) -> Session:
         self._guard = self.start(script("guard", silence=self._silence_seconds))
@@ -181,3 +221,9 @@ class Transport(Closing):
             f"No temporary folder can be made on {self.name}. "
             "Make one of /dev/shm, /tmp and the home folder writable."
         )
+
+
+def _finish(process: Process) -> Outcome:
+    pieces = list(process.output())
+    printed, errors = (b"".join(piece[stream] for piece in pieces) for stream in range(2))
+    return Outcome(process.wait(), printed, errors)

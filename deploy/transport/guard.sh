@@ -2,7 +2,7 @@
 # Given: $silence, the seconds without an answer after which the other side gives up (0: never),
 # and $SKDEPLOY_SESSION, which is in the environment of every process that the connection starts.
 trap '' HUP PIPE
-exec 2>/dev/null
+exec 4>&2 2>/dev/null
 
 free_kb() {
     df -Pk "$1" | { read -r _; read -r _ _ _ free _; echo "${free:-0}"; }
@@ -43,11 +43,15 @@ watch() {
     done
     finish
 }
-if [ "$silence" -gt 0 ]; then watch >/dev/null & fi
+if [ "$silence" -gt 0 ]; then watch >/dev/null 4>&- & fi
 
 printf '%s\n' "$$" "$scratch" "$PWD"
-while read -r word && [ "$word" != end ]; do
+# An empty line is a heartbeat, answered on stderr. Any other is a script, with its newlines and
+# backslashes escaped. It runs beside this loop, so that a long one does not silence us.
+while IFS= read -r line && [ "$line" != end ]; do
     true >"$scratch/heartbeat"
-    echo
+    if [ -z "$line" ]; then echo >&4
+    else (trap - HUP PIPE; eval "$(printf %b "$line")") </dev/null 4>&- &
+    fi
 done
 finish

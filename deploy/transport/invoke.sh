@@ -1,13 +1,12 @@
 # Runs "$@" in $folder until it ends or our stdin closes. Without a pty, nothing else stops it.
 # Given: $pipe, a free path; $sample, the seconds between readings of peak memory, or nothing;
-# $tunables, settings for glibc, or nothing; and $cache, the folder for what runs keep.
+# and $cache, the folder for what runs keep.
 #
 # The runner opens /dev/stdin by name, which the SSH server's own pipe may not permit, so stdin
 # is passed on through a pipe of ours.
 ulimit -c 0 2>/dev/null
 # IREE's waiting thread preempts the worker that wakes it, then spins. Batch threads never preempt.
 chrt -b -p 0 $$ >/dev/null 2>&1
-[ -z "$tunables" ] || export GLIBC_TUNABLES="${GLIBC_TUNABLES-$tunables}"
 export SKD_CACHE_DIR="$cache"
 cd "$folder" && mkfifo "$pipe" || exit
 exec 3<&0

@@ -37,7 +37,6 @@ class Link:
         self.host = route[-1]
         self.ended = threading.Event()
         self._cause = "the connection closed"
-        self._starting = threading.Lock()
         self._hops: list[paramiko.Transport] = []
         self._proxy: subprocess.Popen[bytes] | None = None
         self._socket = _ListeningSocket(fileno=self._dial(route[0]).detach())
@@ -57,13 +56,12 @@ class Link:
         dropbear 2022.82 to 2024.85 closes a channel that has no command yet whenever another's
         command ends. It may start the command all the same, and aborts if that prints.
         """
-        with self._starting:
-            for pause in _RETRY_SECONDS:
-                with suppress(paramiko.SSHException):
-                    return self._execute_once(command)
-                if not self.connection.is_active() or self.ended.wait(pause):
-                    break
-            return self._execute_once(command)
+        for pause in _RETRY_SECONDS:
+            with suppress(paramiko.SSHException):
+                return self._execute_once(command)
+            if not self.connection.is_active() or self.ended.wait(pause):
+                break
+        return self._execute_once(command)
 
     def lost(self) -> LinkError:
         return LinkError(

@@ -1,13 +1,16 @@
 """Commands on a board, over SSH. The board needs `sh` and no SFTP."""
 
 import os
+import secrets
 import selectors
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from shlex import quote
 
 from ...export.errors import SkdeployError
-from .base import CHUNK_BYTES, SESSION_VARIABLE, Process, Transport
+from .base import CHUNK_BYTES, SESSION_VARIABLE, Outcome, Process, Transport
 from .link import LINK_FAILURES, Link
 from .login import PASSWORD_VARIABLE
 from .ssh_config import resolve_route
@@ -34,8 +37,16 @@ class _AfterMarker:
         return rest
 
 
+def _as_line(command: str) -> bytes:
+    """Escapes a script for `printf %b`."""
+    return command.replace("\\", "\\\\").replace("\n", "\\n").encode() + b"\n"
+
+
 class SshProcess(Process):
-    def __init__(self, link: Link, command: str, token: str) -> None:
+    """A shell on a channel of its own, which runs the first line that it is sent."""
+
+    def __init__(self, link: Link, token: str) -> None:
+        self._sending = threading.Lock()
         self._link = link
         marker = f"skdeploy-{token}"
         self._stdout = _AfterMarker(f"{marker}\n".encode())
@@ -51,12 +62,11 @@ class SshProcess(Process):
             self._channel = link.execute(loader)
         except LINK_FAILURES as error:
             raise self._refused(str(error)) from error
-        self.send(command.replace("\\", "\\\\").replace("\n", "\\n").encode() + b"\n")
 
     def send(self, data: bytes) -> bool:
         # Not `sendall`, which spins for ever once the input is closed.
         done = 0
-        with suppress(*LINK_FAILURES):
+        with self._sending, suppress(*LINK_FAILURES):
             while done < len(data) and (sent := self._channel.send(data[done : done + _PACKET])):
                 done += sent
         return done == len(data)
@@ -80,6 +90,14 @@ class SshProcess(Process):
                 else:
                     # paramiko can lose a wake-up when both streams change at once.
                     selector.select(_POLL_SECONDS)
+
+    def discard_errors(self) -> None:
+        if self._channel.recv_stderr_ready():
+            self._stderr.filter(self._channel.recv_stderr(CHUNK_BYTES))
+
+    @property
+    def is_open(self) -> bool:
+        return not (self._channel.closed or self._channel.eof_received)
 
     def wait(self) -> int:
         status = self._channel.recv_exit_status()
@@ -117,17 +135,30 @@ class SshTransport(Transport):
         super().__init__(device, silence_seconds=route[-1].silence_seconds)
         password = os.environ.get(PASSWORD_VARIABLE) if password is None else password
         self._link = Link(route, accept_host_key=accept_host_key, password=password)
-        try:
-            self.session  # noqa: B018 (starts the guard, which answers our heartbeats)
-        except BaseException:
-            self._link.close()
-            raise
-        beat = threading.Thread(target=self._beat, args=[self._guard], daemon=True)
-        beat.start()
+        self._spare: Future[SshProcess] | None = None
+        self._unfinished: tuple[bytearray, bytes] | None = None
+        # Opening a channel takes two round trips, so the next one is opened beside the guard's.
+        with ThreadPoolExecutor(1) as opener:
+            spare = opener.submit(SshProcess, self._link, self.token)
+            try:
+                self.session  # noqa: B018 (starts the guard, which answers our heartbeats)
+            except BaseException:
+                self._link.close()
+                raise
+        self._spare = spare
+        assert isinstance(self._guard, SshProcess)
+        self._shell = self._guard
+        threading.Thread(target=self._beat, daemon=True).start()
 
     def start(self, command: str) -> Process:
         with self._turn:
-            return SshProcess(self._link, command, self.token)
+            spare, self._spare = self._spare, None
+            if spare and not spare.exception() and spare.result().is_open:
+                process = spare.result()
+            else:
+                process = SshProcess(self._link, self.token)
+            process.send(_as_line(command))
+            return process
 
     def close(self) -> None:
         # The board also cleans up once the link drops, so there is no need to wait for long.
@@ -139,8 +170,50 @@ class SshTransport(Transport):
             deadline.cancel()
             self._link.close()
 
-    def _beat(self, guard: Process) -> None:
-        while guard.send(b"\n"):
+    def _run_all(self, commands: Sequence[str]) -> list[Outcome]:
+        """Has the guard run them, which takes one round trip where a new channel would take three.
+
+        It prints a marker after each command's output, and another after its status and errors.
+        """
+        self._read_answer()  # One that was interrupted would mix its output with ours.
+        marker = f"<{secrets.token_hex(12)}>"
+        each = (
+            """each() { said=$(printf %s "$1" | sh -c 'eval "$(cat)"' 2>&1 >&3 3>&-); """
+            f'printf "{marker}%s %s{marker}" "$?" "$said"; }} 3>&1'
+        )
+        lines = [
+            each,
+            *(f"each {quote(command)}" for command in commands),
+            f"echo '{marker}{marker}.'",
+        ]
+        self._shell.send(_as_line("\n".join(lines)))
+        self._unfinished = (bytearray(), f"{marker}{marker}.\n".encode())
+        parts = self._read_answer().split(marker.encode())
+        endings = (part.partition(b" ") for part in parts[1::2])
+        return [
+            Outcome(int(status), printed, errors)
+            for _, printed, (status, _, errors) in zip(commands, parts[::2], endings, strict=False)
+        ]
+
+    def _read_answer(self) -> bytes:
+        if self._unfinished is None:
+            return b""
+        answer, ending = self._unfinished
+        for printed, _ in self._shell.output():
+            answer += printed
+            if answer.endswith(ending):
+                self._unfinished = None
+                return bytes(answer)
+        self._shell.wait()
+        self._link.cut("the board ended the session")
+        raise self._link.lost()
+
+    def _beat(self) -> None:
+        while self._shell.send(b"\n"):
             if self._link.ended.wait(self._link.host.heartbeat_seconds):
                 return
+            # Unread answers would fill the channel's window in the end.
+            if self._turn.acquire(blocking=False):
+                self._shell.discard_errors()
+                self._turn.release()
         self._link.cut("the board ended the session")

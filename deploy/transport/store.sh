@@ -27,6 +27,9 @@ inspect() {
 # The marker is made first, so that even a partial upload is known to be ours.
 prepare() { mkdir -p "${1%/*}" && touch "$1.skdeploy" && backdate "$1.skdeploy"; }
 
+# put PATH TEXT: upload a small file within a command.
+put() { printf %s "$2" >"$1.part" || { rm -f "$1.part"; exit 1; }; }
+
 # commit PATH HASH MODE: rename an upload, unless the link cut it short or changed it.
 commit() {
     if has_hash "$1.part" "$2"; then

@@ -6,7 +6,7 @@ import pytest
 from skdeploy.boards.protocol import GENERATE, Request
 from skdeploy.deploy.bundles.building import build
 from skdeploy.deploy.bundles.bundle import MODULE, PARAMETERS
-from skdeploy.deploy.device.decoding import run_request
+from skdeploy.deploy.device.session import run_request
 from skdeploy.deploy.release.connection import connect
 from skdeploy.export.checkpoint import Checkpoint
 from skdeploy.export.language import reference_logits

@@ -1,7 +1,5 @@
 """Each speech family, compiled and run on each target, against what transformers computed."""
 
-import io
-
 import numpy as np
 import pytest
 
@@ -10,8 +8,6 @@ from skdeploy.deploy import connect
 from skdeploy.deploy.device.listener import Listener
 from skdeploy.export.checkpoint import Checkpoint
 from skdeploy.export.evaluation import evaluate
-from skdeploy.export.graph import trace
-from skdeploy.export.shapes import TensorType
 from skdeploy.export.speech import forward_graph, load_speech_model
 from tests.support import speech_checkpoints as speech
 from tests.support.bundles import tiny_bundle
@@ -76,36 +72,25 @@ def test_q8_is_close_to_transformers(family, target):
 @pytest.mark.parametrize(
     ("target", "weights"), [("host", "f32"), ("arm32", "q8"), ("arm64", "f32"), ("valhall4", "f32")]
 )
-def test_audio_in_pieces_is_encoded_as_audio_whole(target, weights):
-    """The state is the cross cache, which projects the encoder's output, and its latest keys."""
-    sound, request = speech.babble(50_000), Request([1], 4)
+def test_audio_in_pieces_is_heard_as_numpy_hears_it_whole(target, weights):
+    sound, request = speech.babble(50_000), Request([1], 4, logit_rows=1)
     # Pieces shorter than a frame, than the look-ahead and than a window, and longer than a chunk.
     ends = [400, 1000, 2000, 2100, 2400, 4000, 13_000] if target == "host" else [2400]
 
-    def state_after(ends):
-        for end in [*ends, 48_001]:
-            listener.decode_so_far(sound[:end], request)
-            listener.stand_by()
-        state = [np.load(io.BytesIO(deployment.read(path))) for path in listener.state_paths]
-        return state, list(listener.decode(sound, request))
+    def after(ends):
+        for end in ends:
+            listener.decode_so_far(sound[:end], Request([1], 1))
+        return listener.score(sound, request)
 
     with deploy(MOONSHINE, target, weights) as deployment, Listener(deployment) as listener:
-        (state, tokens), (at_once, tokens_at_once) = state_after(ends), state_after([])
+        (tokens, logits), (tokens_at_once, at_once) = after([*ends, 48_001]), after([])
     assert tokens == tokens_at_once
-
-    def whole(samples):
-        model = moonshine()
-        encoded, seen = model.extend(samples, 0, ())
-        latest = model.usage.reach.back + model.usage.reach.ahead
-        return [*model.cross_cache(encoded), *(rows[-latest:] for rows in seen)]
-
-    expected = evaluate(trace(whole, TensorType([48_000])), sound[:48_000])
-    for actual, other, wanted in zip(state, at_once, expected, strict=True):
-        # At q8 a sum's last bit can round an activation the other way, but no frame may be worse
-        # than quantisation makes them anyway.
-        tolerance = 2e-4 if weights == "f32" else 1.25 * abs(other - wanted).max()
-        assert tolerance < 0.3
-        np.testing.assert_allclose(actual, wanted, atol=tolerance)
+    [expected] = evaluate(forward_graph(moonshine(), [1]), sound)
+    # At q8 a sum's last bit can round an activation the other way, but pieces may be no worse than
+    # quantisation makes the whole anyway.
+    tolerance = 2e-4 if weights == "f32" else 1.5 * abs(at_once - expected).max()
+    assert tolerance < 0.3
+    np.testing.assert_allclose(logits, expected, atol=tolerance)
 
 
 def test_long_audio_is_encoded_in_chunks_as_numpy_encodes_it_whole():

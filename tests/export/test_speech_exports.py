@@ -5,7 +5,6 @@ import re
 import numpy as np
 import pytest
 
-from skdeploy.boards.speech_protocol import Resume
 from skdeploy.export.checkpoint import Checkpoint
 from skdeploy.export.entries import export_model
 from skdeploy.export.evaluation import evaluate
@@ -53,22 +52,21 @@ def test_moonshine_at_its_real_size_encodes_pieces_as_the_whole(moonshine_tiny):
     model, sound = load_speech_model(Checkpoint.open(moonshine_tiny)), speech.babble(32_000)
     reach = model.usage.reach
 
-    def extend(samples, resume, recent):
+    def extend(samples, kept, skip, recent):
         def traced(samples, *recent):
-            encoded, seen = model.extend(samples, resume.skip, recent)
+            encoded, seen = model.extend(samples, skip, recent)
             return [encoded, *seen]
 
-        inputs = [samples, *(rows[: min(resume.kept, reach.back)] for rows in recent)]
+        inputs = [samples, *(rows[: min(kept, reach.back)] for rows in recent)]
         return evaluate(trace(traced, *(TensorType(x.shape) for x in inputs)), *inputs)
 
     encoded, recent = np.zeros((0, 320)), []
     for frames in (15, 30, 33, 100):
-        resume = Resume.after(len(encoded), reach)
-        new = sound[
-            (resume.kept - resume.skip) * reach.frame_samples : frames * reach.frame_samples
-        ]
-        added, *seen = extend(new, resume, recent)
-        encoded = np.concatenate([encoded[: resume.kept], added])
+        kept = max(len(encoded) - reach.ahead, 0)
+        skip = min(kept, reach.front_end)
+        new = sound[(kept - skip) * reach.frame_samples : frames * reach.frame_samples]
+        added, *seen = extend(new, kept, skip, recent)
+        encoded = np.concatenate([encoded[:kept], added])
         recent = [rows[-reach.back - reach.ahead :] for rows in seen]
     [whole] = evaluate(trace(model.encode, TensorType([Dim("samples")])), sound)
     np.testing.assert_allclose(encoded, whole, atol=1e-4)

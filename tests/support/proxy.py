@@ -4,9 +4,13 @@ import math
 import select
 import socket
 import threading
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from unittest.mock import patch
 
+from skdeploy.deploy.transport.link import Link
 from tests.support.servers import USER
+
+_PAUSE_SECONDS = 0.3
 
 
 class Proxy:
@@ -21,6 +25,7 @@ class Proxy:
         self._left = {"up": math.inf, "down": math.inf}
         self._silent = False
         self._sockets = []
+        self.trips = None
         self._thread = threading.Thread(target=self._serve, daemon=True)
         self._thread.start()
 
@@ -62,6 +67,8 @@ class Proxy:
                     direction, sink = routes[source]
                     if not (data := source.recv(1 << 16)):
                         return False
+                    if self.trips:
+                        data += self.trips.note(direction, source)
                     allowed = min(len(data), self._left[direction])
                     self.carried[direction] += allowed
                     self._left[direction] -= allowed
@@ -70,3 +77,38 @@ class Proxy:
                         self._left = {"up": math.inf, "down": math.inf}
                         return True
         return False
+
+
+class Trips:
+    """Counts the times that the client speaks after the board has."""
+
+    def __init__(self):
+        self.restart()
+
+    def restart(self):
+        self.count, self._last = 0, "down"
+
+    def note(self, direction, source):
+        """Returns all else that the source says before it pauses, as a slow link would batch it."""
+        self.count += (self._last, direction) == ("down", "up")
+        self._last, more = direction, b""
+        while select.select([source], [], [], _PAUSE_SECONDS)[0] and (data := source.recv(1 << 16)):
+            more += data
+        return more
+
+
+@contextmanager
+def counting_round_trips(proxy):
+    """Counts from the end of the login to the start of the hang-up."""
+    trips, log_in, close = Trips(), Link.__init__, Link.close
+
+    def counted(*arguments, **options):
+        log_in(*arguments, **options)
+        proxy.trips = trips
+
+    def uncounted(link):
+        proxy.trips = None
+        close(link)
+
+    with patch.object(Link, "__init__", counted), patch.object(Link, "close", uncounted):
+        yield trips

@@ -23,6 +23,7 @@ from tests.support.needs import find_nss_wrapper, find_program, need
 USER = "pi"
 PASSWORD = "raspberry"
 _PASSWORD_HASH = "$5$skdeploy$BHngWQMQZ6zuAFWKVrf8.mcfuYxwt37zhm2VIOKyEZ5"
+_RUNNER_FLAGS = {"--module_mode=mmap", "--protocol=1"}
 _ARCHES = {"qemu-arm": "armv7", "qemu-aarch64": "aarch64"}
 
 
@@ -92,7 +93,7 @@ class Board:
         return found
 
     def runners(self):
-        return [pid for pid, words in self.processes().items() if "--module_mode=mmap" in words]
+        return [pid for pid, words in self.processes().items() if _RUNNER_FLAGS & set(words)]
 
     def wait_until_idle(self):
         wait_until(lambda: not self.processes(), "no process is left on the board")

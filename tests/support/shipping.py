@@ -1,7 +1,7 @@
 """What the tests of pushing and running on a board share."""
 
 from skdeploy.boards.protocol import Request
-from skdeploy.deploy.device.decoding import run_request
+from skdeploy.deploy.device.session import run_request
 from skdeploy.deploy.release.connection import connect
 from tests.support import checkpoints
 

@@ -4,10 +4,12 @@ import atexit
 import functools
 import itertools
 import json
+import re
 import shutil
 import string
 import tempfile
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +19,7 @@ from tokenizers import Tokenizer, decoders, models
 from skdeploy.boards.protocol import Request
 from skdeploy.deploy.bundles.building import build
 from skdeploy.deploy.bundles.bundle import Bundle, FileEntry
-from skdeploy.deploy.device.decoding import run_request
+from skdeploy.deploy.device.session import run_request
 from tests.support import bundles, checkpoints
 from tests.support.tiny_tokenizers import CHAT_TEMPLATE, END_OF_TURN, EOS, SPECIAL_TOKENS
 
@@ -118,12 +120,13 @@ def runners_of(bundle):
     found = []
     for process in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):
-            is_runner = b"\0--module=" in (process / "cmdline").read_bytes()
+            is_runner = re.search(b"\0--mod(ule|el)=", (process / "cmdline").read_bytes())
             if is_runner and (process / "cwd").samefile(bundle.folder):
                 found.append(int(process.name))
     return found
 
 
-def assert_as_uncached(deployment, result):
-    request = Request(result.prompt_ids, len(result.token_ids))
-    assert result.token_ids == list(run_request(deployment, request))
+def assert_as_uncached(deployment, result, **options):
+    """The reference is the module's own `generate`, in a runner that has no cache."""
+    request = Request(result.prompt_ids, len(result.token_ids), **options)
+    assert result.token_ids == list(run_request(replace(deployment, runner_protocol=0), request))

@@ -1,18 +1,180 @@
-// libskd: runs a skdeploy bundle inside your program.
+// libskd runs a skdeploy bundle inside your program. examples/stream_ids.c shows it in use.
+//
+//   skd_model_open, skd_session_open, then for each request skd_start and skd_next until SKD_END.
+//
+// The library has no global state. It never prints, exits, handles a signal or changes the CPU
+// affinity of a thread of yours. A bundle holds machine code, so open only those that you trust.
+//
+// Threads: a model may be shared. A session belongs to one thread at a time, except for
+// skd_cancel. The sessions of one model take turns, a step each, since one step uses every core.
+//
+// Structures: each begins with `size`. Set it to the sizeof that you compiled with, and leave
+// every field that you do not use as zero, which is its default:
+//
+//   skd_request request = {.size = sizeof request, .ids = ids, .id_count = count};
+//
+// Later versions only add fields at the end, so a program keeps working with a later library.
 #ifndef SKD_H
 #define SKD_H
 
-// What a function returns: SKD_OK, or one of these negative numbers.
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define SKD_API __attribute__((visibility("default")))
+
+// The library's release, such as "0.1.0".
+SKD_API const char *skd_version(void);
+
+// Errors
+
 typedef enum {
   SKD_OK = 0,
-  SKD_INVALID = -1,        // an argument is wrong
-  SKD_NO_MEMORY = -2,      // the memory of the board, or of its GPU, ran out
-  SKD_UNREADABLE = -3,     // a file cannot be opened
-  SKD_DAMAGED = -4,        // a file is not what `skdeploy build` wrote
-  SKD_UNSUPPORTED = -5,    // the bundle is for another board, driver or version of libskd
-  SKD_DEVICE_FAILED = -6,  // a kernel or the GPU failed; close the model and open it again
+  SKD_INVALID = -1,        // An argument is wrong.
+  SKD_NO_MEMORY = -2,      // The memory of the board, or of its GPU, ran out.
+  SKD_UNREADABLE = -3,     // A file cannot be opened.
+  SKD_DAMAGED = -4,        // A file is not what `skdeploy build` wrote.
+  SKD_UNSUPPORTED = -5,    // The bundle is for another board, driver or version of libskd.
+  SKD_DEVICE_FAILED = -6,  // A kernel or the GPU failed. Close the model and open it again.
+  SKD_TOO_LONG = -7,       // The prompt or the audio is longer than the model takes.
+  SKD_NOT_FINITE = -8,     // The model gave a logit that is NaN or infinite.
 } skd_status;
 
 #define SKD_MESSAGE_SIZE 512
+
+// A function that fails describes the cause here. Pass NULL if you do not want it.
+typedef struct {
+  size_t size;
+  char message[SKD_MESSAGE_SIZE];
+} skd_error;
+
+// Models
+
+typedef struct skd_model skd_model;
+
+typedef struct {
+  size_t size;
+  // The file of external weights. Default: a bundle's own model.irpa, if it has one.
+  const char *weights_path;
+  // A folder for compiled shaders and shared prefixes, made if need be. Default: keep nothing.
+  const char *cache_dir;
+  // Names these very weights, so that no other model's prefixes are taken for its own.
+  // Default: a hash of a bundle's manifest. A bare module keeps no prefixes without it.
+  const char *cache_key;
+  // The memory for the caches of all sessions. Past it, those that were used longest ago are
+  // dropped, but never the latest or one in mid-request. Default: a quarter of the memory that
+  // the weights leave.
+  size_t cache_bytes;
+  // Default: one for each big core, up to 8. A GPU ignores it.
+  size_t threads;
+} skd_model_options;
+
+typedef struct {
+  size_t size;
+  size_t vocab_size;
+  size_t max_positions;  // the most ids of a prompt and its reply together
+  size_t max_samples;    // the most audio for one request; 0 for a language model
+  size_t step_version;   // of the module's entries, as in a manifest
+  size_t cache_bytes;    // what its sessions hold now
+} skd_model_info;
+
+// `path` is a bundle's folder, or a module whose name ends in .vmfb. `options` may be NULL.
+SKD_API skd_status skd_model_open(const char *path, const skd_model_options *options,
+                                  skd_model **model, skd_error *error);
+SKD_API skd_status skd_model_get_info(skd_model *model, skd_model_info *info, skd_error *error);
+// Closes its sessions too. No other thread may be using any of them. NULL is ignored.
+SKD_API void skd_model_close(skd_model *model);
+
+// Sessions
+
+// A session runs one request at a time, and keeps its cache. Use one for each conversation.
+typedef struct skd_session skd_session;
+
+SKD_API skd_status skd_session_open(skd_model *model, skd_session **session, skd_error *error);
+// Ends its request, and frees its cache and its audio.
+SKD_API void skd_session_reset(skd_session *session);
+// The cache of the session that was closed last still serves later requests. NULL is ignored.
+SKD_API void skd_session_close(skd_session *session);
+
+// Requests
+
+enum {
+  SKD_IGNORE_STOPS = 1,  // Go on past the model's stop tokens.
+  SKD_WITH_LOGITS = 2,   // Give each token's logits.
+  SKD_PREFILL_ONLY = 4,  // Make no token: only compute the prompt, for a later request to reuse.
+  SKD_NO_REUSE = 8,      // Compute the whole prompt, whatever the caches hold.
+};
+
+typedef struct {
+  size_t size;
+  // The whole prompt. The longest prefix of it that any session holds is not computed again.
+  const int32_t *ids;
+  size_t id_count;
+  // The most tokens to make, a stop token included. Default and limit: until the context is full.
+  size_t max_tokens;
+  size_t flags;
+  // Fed to the model in place of its own first choices, which are still reported.
+  const int32_t *forced_ids;
+  size_t forced_count;
+  // Default: the model's.
+  size_t threads;
+
+  // How many leading ids later processes will use too, such as a system prompt. Their cache is
+  // read from the model's `cache_dir`, or else written there.
+  size_t shared_count;
+  // The most that all such files may take. The oldest make room. Default: 256.
+  size_t disk_megabytes;
+  // How many leading ids the next request will surely repeat. A model with sliding windows cannot
+  // rewind, and so keeps a copy of them as they are there. Default: `shared_count`.
+  size_t stable_count;
+
+  // For a speech model: mono audio at 16 kHz, from -1 to 1. It follows the first `kept_samples`
+  // of the session's last request. A streaming model encodes only what is new if all the earlier
+  // audio is kept, and was a whole number of its frames.
+  const float *samples;
+  size_t sample_count;
+  size_t kept_samples;
+} skd_request;
+
+typedef enum {
+  SKD_PROGRESS = 1,  // Part of the prompt or the audio has been taken in.
+  SKD_TOKEN = 2,
+  SKD_END = 3,
+} skd_event_kind;
+
+typedef enum {
+  SKD_STOPPED = 1,    // The last token was a stop token.
+  SKD_LENGTH = 2,     // The request's tokens have all been made.
+  SKD_CANCELLED = 3,  // by skd_cancel
+} skd_finish;
+
+typedef struct {
+  size_t size;
+  int32_t kind;         // an skd_event_kind
+  int32_t finish;       // an skd_finish, with SKD_END
+  int32_t token;        // with SKD_TOKEN: the id with the largest logit
+  const float *logits;  // with SKD_TOKEN, if asked for: valid until the session's next call
+  size_t position;      // how many ids the session's cache holds
+  size_t cached_count;  // how many of the prompt's did not have to be computed
+} skd_event;
+
+// Begins a request, in place of any that the session has not finished. Its arrays are copied.
+SKD_API skd_status skd_start(skd_session *session, const skd_request *request, skd_error *error);
+
+// Computes one step on the calling thread and the model's own, and gives its event. SKD_END or an
+// error ends the request; the session can then start another.
+SKD_API skd_status skd_next(skd_session *session, skd_event *event, skd_error *error);
+
+// Ends the session's request soon: its next event, or the one after, is SKD_END. A prefill stops
+// after the current kernel on a CPU, and after the current submission on a GPU. You may call this
+// from any thread or signal handler, for as long as the session is open.
+SKD_API void skd_cancel(skd_session *session);
+
+#ifdef __cplusplus
+}
+#endif
 
 #endif

@@ -4,7 +4,11 @@
 #include "program/program.h"
 
 static const char usage[] =
-    "Runs a module built by skdeploy. It takes these of iree-run-module's flags:\n"
+    "skd connect --protocol=1 --model=BUNDLE|FILE.vmfb [--weights=FILE.irpa] [--steps=VERSION]\n"
+    "            [--cache-dir=DIR] [--cache-key=TEXT] [--cache-mb=N]\n"
+    "serves skdeploy's requests on stdin and stdout.\n\n"
+    "With no command, it runs one function of a module, and takes these of iree-run-module's "
+    "flags:\n"
     "  --module=FILE --function=NAME --parameters=SCOPE=FILE\n"
     "  --input=NUMBER|2x3xf32[=VALUES|=@FILE]|@FILE.npy --output=[-|@FILE|@FILE.npy]\n"
     "  --device=local-sync|local-task|vulkan --dump_devices=vulkan\n"
@@ -25,5 +29,7 @@ int main(int count, char **arguments) {
     if (strcmp(arguments[i], "--help") == 0) return fputs(usage, stdout) < 0;
     if (strcmp(arguments[i], "--dump_devices=vulkan") == 0) return dump_devices();
   }
+  if (count > 1 && strcmp(arguments[1], "connect") == 0)
+    return serve_connection(count - 2, arguments + 2);
   return run_once(count - 1, arguments + 1);
 }

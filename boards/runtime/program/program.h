@@ -6,8 +6,9 @@
 
 #include "hal/hal.h"
 
-int run_once(int count, char **arguments);  // one_shot.c
-int dump_devices(void);                     // devices.c
+int serve_connection(int count, char **arguments);  // connection.c
+int run_once(int count, char **arguments);          // one_shot.c
+int dump_devices(void);                             // devices.c
 
 // main.c: prints the message on stderr, and returns 1.
 int report(const char *message);

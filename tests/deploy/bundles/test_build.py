@@ -10,7 +10,7 @@ from skdeploy.boards.profile import load_profile
 from skdeploy.deploy.bundles.building import REUSED, build, build_functions, build_language_model
 from skdeploy.deploy.bundles.bundle import MANIFEST, MODULE, Bundle
 from skdeploy.deploy.bundles.staging import staged
-from skdeploy.deploy.device.decoding import score
+from skdeploy.deploy.device.session import score
 from skdeploy.deploy.release.connection import connect
 from skdeploy.export import ops
 from skdeploy.export.checkpoint import Checkpoint

@@ -7,7 +7,7 @@ import pytest
 
 from skdeploy.deploy import build, build_language_model, connect, verify
 from skdeploy.deploy.bundles.building import REUSED
-from skdeploy.deploy.device.decoding import score
+from skdeploy.deploy.device.session import score
 from skdeploy.export.checkpoint import Checkpoint
 from skdeploy.export.errors import SkdeployError
 from skdeploy.export.language import reference_logits

@@ -12,8 +12,8 @@ from skdeploy.deploy.bundles.known import ANSWERS, centred, relative_error
 from skdeploy.deploy.bundles.reference import known_answer
 from skdeploy.deploy.checks.benchmarking import bench
 from skdeploy.deploy.checks.verification import Comparison, compare_logits, judge, verify
-from skdeploy.deploy.device.decoding import score
 from skdeploy.deploy.device.selftest import SelfTestError, self_test
+from skdeploy.deploy.device.session import score
 from skdeploy.deploy.release.connection import connect
 from skdeploy.export import TensorType, ops, trace, weight
 from skdeploy.export.checkpoint import Checkpoint

@@ -11,6 +11,7 @@ from skdeploy.boards.features import host_arch
 from skdeploy.boards.profile import load_profile
 from skdeploy.boards.protocol import Request
 from skdeploy.boards.runner import iree_runner
+from skdeploy.deploy import build
 from skdeploy.deploy.device.failures import RunnerError
 from skdeploy.deploy.device.invocation import Invocation
 from skdeploy.deploy.device.runners import device_flags
@@ -18,6 +19,7 @@ from skdeploy.deploy.release.connection import connect
 from skdeploy.deploy.release.pushing import push
 from skdeploy.deploy.transport import open_transport
 from skdeploy.export.errors import SkdeployError
+from tests.support import checkpoints
 from tests.support.bundles import copy_of, tiny_bundle
 from tests.support.needs import need
 from tests.support.servers import wait_until
@@ -39,13 +41,13 @@ def threads_of(deployment):
     return []
 
 
-def test_a_runner_stands_by_until_it_is_used_or_closed(old):
+def test_a_started_runner_waits_until_it_is_used_or_closed(old):
     with connect(old) as deployment:
         with deployment.start(*WAITING):
             wait_until(lambda: threads_of(deployment), "the runner has started")
         assert not threads_of(deployment)
         with deployment.start(*WAITING) as invocation:
-            invocation.send(Request([1, 5], 3, ignore_stops=True).encode(16))
+            invocation.send(Request([1, 5], 3, ignore_stops=True).encode().ljust(64, b"\0"))
             assert [trace.key for trace in invocation.traces()] == ["token"] * 3
         assert not list(Path(deployment.scratch_dir).glob("stdin*"))
 
@@ -116,6 +118,21 @@ def test_a_bundle_that_is_rebuilt_in_use_is_not_mixed_with_the_old(old, tmp_path
         old.manifest.model_copy(update={"model": "another"}).write(bundle.folder)
         with pytest.raises(SkdeployError, match="built again while in use"):
             deployment.start(*WAITING)
+        with pytest.raises(SkdeployError, match="built again while in use"):
+            assert_answers(deployment)
+
+
+def test_another_version_of_the_step_entries_is_refused_by_name(old, tmp_path):
+    with pytest.raises(RunnerError, match=r"(?s)different versions.*manifest says version 2.* 1"):
+        connect(copy_of(old, tmp_path / "manifest", step_version=2))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("skdeploy.boards.steps.STEP_VERSION", 2)
+        model = checkpoints.write(tmp_path / "model", num_hidden_layers=1)
+        later = build(model, weights="f32", output=tmp_path / "module")
+    with pytest.raises(
+        RunnerError, match=r"model.vmfb has version 2, and libskd \S+ has version 1"
+    ):
+        connect(later)
 
 
 @pytest.mark.parametrize(
@@ -181,7 +198,12 @@ def test_a_runner_that_cannot_start_is_given_its_cause(old, tmp_path, monkeypatc
     with connect(old) as deployment:
         module = f"--module={tiny_bundle(board='valhall4').folder}/model.vmfb"
         for cause, command in {
-            "no usable Vulkan device": [deployment.runner, "--device=vulkan", module],
+            "no usable Vulkan device": [
+                deployment.runner,
+                "--function=prefill_limit",
+                "--input=1",
+                module,
+            ],
             "a program for another architecture": [str(foreign)],
             "may not be executed": [str(plain)],
             "is missing": [str(tmp_path / "absent")],

@@ -3,15 +3,15 @@
 import os
 import random
 import signal
-from dataclasses import replace
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 from skdeploy.boards.protocol import Request
-from skdeploy.deploy.device.decoding import run_request
+from skdeploy.deploy.device.session import run_request
 from skdeploy.deploy.language.chat import Chat, ChatFullError
-from skdeploy.deploy.language.completion import generate
+from skdeploy.deploy.language.completion import generate, stream
 from skdeploy.deploy.release.connection import connect
 from skdeploy.deploy.release.pushing import push
 from skdeploy.export.errors import SkdeployError
@@ -39,7 +39,8 @@ def open_device(tmp_path):
             family, tmp_path / f"bundle{len(deployments)}", template, **changes
         )
         deployments.append(connect(bundle, device, check=False))
-        return replace(deployments[-1], cache_dir=str(tmp_path / "it's a $(cache)"))
+        deployments[-1].cache_dir = str(tmp_path / "it's a $(cache)")
+        return deployments[-1]
 
     yield open_device
     for deployment in deployments:
@@ -47,6 +48,8 @@ def open_device(tmp_path):
 
 
 def ask(deployment, prompt="Hello", system=SYSTEM, **options):
+    """Asks as a new connection would, which only the disk can help."""
+    deployment.end_runtime()
     result = generate(deployment, prompt, system=system, max_tokens=12, **options)
     assert_as_uncached(deployment, result)
     return result
@@ -62,12 +65,8 @@ def computed(result):
     return len(result.prompt_ids) - result.cached_tokens
 
 
-def cached_files(deployment, pattern="*"):
-    return sorted(Path(deployment.cache_dir).glob(f"prefixes/{pattern}"))
-
-
-def states(deployment):
-    return sorted(Path(deployment.scratch_dir).glob("*.npy"))
+def cached_files(deployment):
+    return sorted(Path(deployment.cache_dir).glob("prefixes/*"))
 
 
 @pytest.mark.parametrize("weights", ["f32", "q8"])
@@ -79,7 +78,6 @@ def test_a_tool_list_is_computed_and_written_once(open_device, family, weights):
     later = ask(deployment, "Lights on", tools=TOOLS)
     assert later.cached_tokens > 500 and computed(later) <= len("Lights on") + TURN_MARKUP
     assert {path: path.stat().st_ctime_ns for path in cached_files(deployment)} == written
-    assert states(deployment) == [] and runners_of(deployment.bundle) == []
 
 
 def test_entries_are_keyed_by_bundle_and_ids(open_device):
@@ -97,18 +95,18 @@ def flip_bytes(path):
 
 
 @pytest.mark.parametrize(
-    ("pattern", "damage"),
+    "damage",
     [
-        ("*.npy", flip_bytes),
-        ("*.npy", lambda path: os.truncate(path, 4096)),
-        ("*.npy", Path.unlink),
-        ("*.sum", lambda path: os.truncate(path, 0)),
+        flip_bytes,
+        lambda path: os.truncate(path, 4096),
+        lambda path: os.truncate(path, 0),
+        Path.unlink,
     ],
 )
-def test_a_damaged_entry_is_replaced(open_device, pattern, damage):
+def test_a_damaged_entry_is_replaced(open_device, damage):
     deployment = open_device()
     ask(deployment)
-    damage(*cached_files(deployment, pattern))
+    damage(*cached_files(deployment))
     assert ask(deployment).cached_tokens == 0
     assert ask(deployment).cached_tokens > 0
 
@@ -119,6 +117,8 @@ def test_the_budget_evicts_the_oldest_and_only_our_files(open_device):
     ask(deployment, system=systems[0], prefix_cache_mb=1)
     foreign = cached_files(deployment)[0].with_name("notes.npy")
     foreign.write_text("mine")
+    from_an_earlier_release = foreign.with_name(f"{'0' * 32}.npy")
+    from_an_earlier_release.write_bytes(bytes(300_000))
     for system in systems[1:]:
         ask(deployment, system=system, prefix_cache_mb=1)
         assert sum(path.stat().st_size for path in cached_files(deployment)) <= 1 << 20
@@ -141,18 +141,6 @@ def test_a_cache_folder_that_cannot_be_made_costs_only_reuse(open_device, family
     with Chat(deployment, system=SYSTEM, max_tokens=8) as chat:
         say(chat, deployment, "One")
         assert computed(say(chat, deployment, "Two")) <= len("Two") + TURN_MARKUP
-    assert states(deployment) == []
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_a_full_scratch_folder_fails_no_turn(open_device, monkeypatch, family):
-    deployment = open_device(family)
-    start, limit = deployment.transport.start, "trap '' XFSZ; ulimit -f 8\n"  # Files end at 4 KB.
-    monkeypatch.setattr(deployment.transport, "start", lambda command: start(limit + command))
-    with Chat(deployment, system=SYSTEM, max_tokens=8) as chat:
-        for text in ("One", "Two"):
-            assert say(chat, deployment, text).cached_tokens == 0
-    assert cached_files(deployment) == states(deployment) == []
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -164,11 +152,9 @@ def test_a_turn_costs_only_its_new_tokens(open_device, family):
         for _ in range(6):
             text = "".join(seeded.choices("abc \n", k=seeded.randint(1, 100)))
             assert computed(say(chat, deployment, text)) <= len(text) + TURN_MARKUP
-            assert len(states(deployment)) <= 2
         chat.reset()
         assert computed(say(chat, deployment, "Again")) <= len("Again") + TURN_MARKUP
         assert cached_files(deployment) == written
-    assert states(deployment) == [] and runners_of(deployment.bundle) == []
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -195,19 +181,46 @@ def test_interrupting_and_editing_keep_the_chat_right(open_device, family):
         say(chat, deployment, "Four")
 
 
-def test_the_next_runner_stands_by_and_may_die(open_device):
+def test_one_process_serves_every_turn_and_may_die_between_them(open_device):
     deployment = open_device()
-    with Chat(deployment, max_tokens=1500) as chat:
-        chat.warm()
-        waiting = wait_until(lambda: runners_of(deployment.bundle), "a runner stands by")
-        with chat.stream("One") as reply:
-            next(iter(reply))
-            assert set(runners_of(deployment.bundle)) <= set(waiting)
     with Chat(deployment, max_tokens=8) as chat:
-        say(chat, deployment, "One")
-        [runner] = wait_until(lambda: runners_of(deployment.bundle), "a runner stands by")
+        chat.send("One")
+        [runner] = runners_of(deployment.bundle)
+        chat.send("Two")
+        assert runners_of(deployment.bundle) == [runner]
+        runtime = deployment.runtime()
         os.kill(runner, signal.SIGKILL)
-        say(chat, deployment, "Two")
+        wait_until(lambda: runtime.has_ended, "its death is noticed")
+        assert say(chat, deployment, "Three").cached_tokens == 0
+    deployment.close()
+    assert runners_of(deployment.bundle) == []
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_chat_takes_the_longest_prefix_of_any_other(open_device, family):
+    deployment = open_device(family)
+    with Chat(deployment, max_tokens=8) as first, Chat(deployment, max_tokens=8) as second:
+        for text in ("One " * 30, "Two"):
+            say(first, deployment, text)
+        second.messages = list(first.messages)
+        for chat, text in ((second, "Left"), (first, "Right"), (second, "Up")):
+            assert computed(say(chat, deployment, text)) <= len(text) + TURN_MARKUP
+
+
+def test_replies_on_one_connection_take_turns_from_any_thread(open_device):
+    deployment = open_device()
+    replies = [stream(deployment, text, max_tokens=20, ignore_eos=True) for text in "abc"]
+    assert len(list(zip(*replies, strict=True))) == 20
+
+    def answer(number):
+        with Chat(deployment, max_tokens=5, threads=1 + number % 3) as chat:
+            return [chat.send(f"{number} {turn}") for turn in range(3)][-1]
+
+    with ThreadPoolExecutor(6) as pool:
+        results = list(pool.map(answer, range(12)))
+    assert len(runners_of(deployment.bundle)) == 1
+    for result in [*results, *(reply.result() for reply in replies)]:
+        assert_as_uncached(deployment, result, ignore_stops=len(result.token_ids) == 20)
 
 
 def test_a_chat_at_the_limit_says_so_and_can_start_over(open_device):
@@ -240,7 +253,7 @@ def test_ids_that_the_module_cannot_take_are_refused(open_device, prompt, messag
     [("arm32", ["qemu-arm"]), ("valhall4", ["lavapipe"])],
     ids=["arm32", "valhall4"],
 )
-def test_states_carry_over_on_the_other_runner_and_on_a_gpu(open_device, profile, tools):
+def test_states_carry_over_on_32_bit_arm_and_on_a_gpu(open_device, profile, tools):
     need(*tools)
     deployment = open_device(device="emulator", board=profile)
     with Chat(deployment, max_tokens=2) as chat:
@@ -259,7 +272,7 @@ def test_reuse_on_a_board_over_ssh(board, tmp_path):
     ):
         for text in ("One", "Two"):
             assert computed(say(chat, deployment, text)) <= len(text) + TURN_MARKUP
-        assert len(cached_files(deployment, "*.npy")) == 1
+        assert len(cached_files(deployment)) == 1
 
 
 @pytest.mark.parametrize("options", ["size=32k", "ro"])
@@ -271,5 +284,6 @@ def test_a_board_whose_cache_disk_is_full_or_read_only(new_board, tmp_path, opti
         board.mounted(options) as (there, here),
         connect(bundle, board.device, remote_dir=remote_dir) as deployment,
     ):
-        ask(replace(deployment, cache_dir=there))
+        deployment.cache_dir = there
+        ask(deployment)
         assert [path for path in here.rglob("*") if path.is_file()] == []

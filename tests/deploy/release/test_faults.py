@@ -20,7 +20,7 @@ import pytest
 
 from skdeploy.boards.protocol import Request
 from skdeploy.deploy.bundles.bundle import FileEntry
-from skdeploy.deploy.device.decoding import Launch, read_tokens, run_request
+from skdeploy.deploy.device.session import run_request
 from skdeploy.deploy.release.connection import connect
 from skdeploy.deploy.release.history import status
 from skdeploy.deploy.release.pushing import push
@@ -108,12 +108,11 @@ def test_a_link_that_goes_silent_under_a_waiting_runner(busybox, client, old):
     push(old, busybox.device)
     client.trust(busybox, "ServerAliveInterval 1\nServerAliveCountMax 3")
     with Proxy(busybox) as proxy:
-        with connect(old, proxy.device) as deployment, Launch(LONG.words).start(deployment) as run:
-            wait_until(busybox.runners, "the runner has started")
+        with connect(old, proxy.device) as deployment:
+            assert_answers(deployment)
             proxy.fail_after(up=0, silent=True)
-            run.send(LONG.encode())
             with pytest.raises(LinkError, match="silent for 3 s"):
-                run.wait()
+                assert_answers(deployment)
         busybox.wait_until_idle()
     assert_runs(old, busybox.device)
 
@@ -167,11 +166,12 @@ def test_a_reader_that_leaves_ends_the_run(busybox, old):
 def test_a_runner_that_is_killed_or_runs_out_of_memory(board, old):
     push(old, board.device)
     with connect(old, board.device) as deployment:
-        with Launch(LONG.words).start(deployment) as invocation:
-            [runner] = wait_until(board.runners, "the runner has started")
-            os.kill(runner, signal.SIGKILL)
-            with pytest.raises(SkdeployError, match=r"killed \(SIGKILL\).*out of memory"):
-                list(read_tokens(old, invocation))
+        assert_answers(deployment)
+        [runner] = board.runners()
+        os.kill(runner, signal.SIGSTOP)
+        threading.Timer(1, os.kill, [runner, signal.SIGKILL]).start()
+        with pytest.raises(SkdeployError, match=r"killed \(SIGKILL\).*out of memory"):
+            assert_answers(deployment)
         board.profile.write_text("ulimit -v 1000000\n")
         with (
             deployment.start("generate", ["400000000xf32=1", "9xi32=1"], ["", ""]) as invocation,
@@ -358,6 +358,8 @@ def test_200_requests_in_a_row_leave_nothing(board, old):
             growth = -requests(20) + requests(80)
         finally:
             tracemalloc.stop()
-        wait_until(lambda: len(board.processes()) == 3, "only the guard and its timer are left")
+        wait_until(
+            lambda: len(board.processes()) == 5, "the guard, the runtime and their shells are left"
+        )
         assert holdings() == before
         assert growth < 40_000

@@ -8,7 +8,6 @@ from skdeploy.boards.features import host_arch
 from skdeploy.boards.protocol import Request
 from skdeploy.boards.runner import iree_runner
 from skdeploy.deploy.cli.settings import remember
-from skdeploy.deploy.device.decoding import run_request
 from skdeploy.deploy.release.connection import connect
 from skdeploy.deploy.release.history import rollback, status
 from skdeploy.deploy.release.pushing import push, push_all
@@ -16,6 +15,7 @@ from skdeploy.export.errors import SkdeployError
 from tests.support import checkpoints
 from tests.support.bundles import copy_of, tiny_bundle
 from tests.support.command import skdeploy
+from tests.support.proxy import Proxy, counting_round_trips
 from tests.support.servers import free_port
 from tests.support.shipping import assert_answers, assert_runs, flip_byte, stored
 
@@ -46,6 +46,33 @@ def test_the_bare_commands_work_in_a_row_whatever_the_names(board, old, new, tmp
     assert not [*board.home.rglob("hit"), *tmp_path.rglob("hit")]
 
 
+def test_with_no_bundle_here_run_uses_the_live_release_and_says_where(busybox, old, tmp_path):
+    prompt = ["run", "Hello", "--json", "--max-tokens", "5"]
+    assert (
+        "has no language release" in skdeploy(*prompt, "--device", busybox.device, status=1).stderr
+    )
+    push(old, busybox.device)
+    there = skdeploy(*prompt, "--device", busybox.device)
+    here = skdeploy(*prompt, "--bundle", old.folder)
+    assert json.loads(there.stdout)["token_ids"] == json.loads(here.stdout)["token_ids"]
+    assert f"on {busybox.device} (host, f32)" in there.stderr and "this computer" in here.stderr
+    assert not (tmp_path / ".skdeploy").exists()
+
+
+def test_few_round_trips(board, old):
+    push(old, board.device)
+    with Proxy(board) as proxy:
+        with counting_round_trips(proxy) as trips:
+            push(old, proxy.device)
+        assert trips.count <= 8
+        with counting_round_trips(proxy) as trips, connect(old, proxy.device) as deployment:
+            assert_answers(deployment)
+            first, processes = trips.count, board.runners()
+            trips.restart()
+            assert_answers(deployment)
+            assert (first <= 8, trips.count, board.runners()) == (True, 1, processes)
+
+
 def test_only_changed_files_are_sent(board, old, tmp_path):
     assert push(old, board.device).sent_bytes > old.manifest.device_bytes
     again = push(old, board.device)
@@ -60,11 +87,7 @@ def test_external_weights_in_a_folder_with_an_awkward_name(busybox):
     bundle = tiny_bundle(external=True)
     push(bundle, busybox.device, remote_dir="~/a=b, @c")
     with connect(bundle, busybox.device, remote_dir=str(busybox.home / "a=b, @c")) as deployment:
-        case, state = checkpoints.reference("llama")[0], f"{deployment.cache_dir}/state.npy"
-        *start, last = case.prompt_ids
-        list(run_request(deployment, Request(start, 0, save_state=True), state_out=state))
-        rest = Request([last], 3, saved=len(start), past=len(start))
-        assert list(run_request(deployment, rest, state_in=state)) == list(case.token_ids[:3])
+        assert_answers(deployment)
 
 
 def test_old_releases_are_pruned_but_nothing_foreign(board, old, new, tmp_path):
@@ -111,7 +134,7 @@ def test_pushes_during_a_run_leave_it_its_files(board, old, new, tmp_path):
             push(new, board.device)
             push(copy_of(new, tmp_path / "third", model="third"), board.device)
             case = checkpoints.reference("llama")[0]
-            waiting.send(Request(case.prompt_ids, 4).encode(99))
+            waiting.send(Request(case.prompt_ids, 4).encode().ljust(4 * 99, b"\0"))
             assert [trace.values[0] for trace in waiting.traces()] == list(case.token_ids[:4])
         assert_answers(deployment)
     push(new, board.device)

@@ -23,7 +23,7 @@ from skdeploy.deploy import (
 )
 from skdeploy.deploy.bundles.bundle import FileEntry
 from skdeploy.deploy.bundles.known import ANSWERS, vowels
-from skdeploy.deploy.device.listener import Listener
+from skdeploy.deploy.device.runtime import Runtime
 from tests.support import speech_checkpoints as speech
 from tests.support.bundles import copy_of, tiny_bundle
 from tests.support.command import SKDEPLOY, skdeploy
@@ -113,8 +113,13 @@ def test_partials_come_while_audio_arrives_and_do_not_change_the_result(moonshin
 def test_partials_are_skipped_while_behind_and_send_only_new_audio(moonshine, monkeypatch):
     sound, sent = vowels(6 * RATE), []
     guessing, arrived, caught_up = threading.Event(), threading.Event(), threading.Event()
-    start = Listener._runner
-    monkeypatch.setattr(Listener, "_runner", lambda x, y: sent.append(y.words) or start(x, y))
+    start = Runtime.run
+
+    def counted(runtime, session, request, reuse, audio, threads):
+        sent.append(len(audio.samples) - audio.kept)
+        return start(runtime, session, request, reuse, audio, threads)
+
+    monkeypatch.setattr(Runtime, "run", counted)
 
     def microphone():
         yield sound[:RATE]
@@ -223,7 +228,7 @@ def test_verify_and_bench(family, tmp_path):
     assert ("first_partial_s" in figures) == (family == MOONSHINE)
 
 
-def test_a_board_streams_and_is_left_clean_when_the_listener_leaves(busybox):
+def test_a_board_streams_from_one_process_whether_or_not_the_listener_stays(busybox):
     bundle, case = tiny_bundle(MOONSHINE), speech.reference(MOONSHINE)[0]
     sound, guessed = babble(case["samples"]), threading.Event()
     push(bundle, busybox.device)
@@ -241,5 +246,4 @@ def test_a_board_streams_and_is_left_clean_when_the_listener_leaves(busybox):
                 guessed.set()
                 if finish:
                     assert transcription.result().token_ids == case["token_ids"]
-            assert not busybox.runners()
-            assert "speech." not in deployment.transport.run(f"ls {deployment.scratch_dir}")
+            assert len(busybox.runners()) == 1

@@ -1,0 +1,52 @@
+// Sessions and their requests. Every function here needs the model's lock.
+#pragma once
+
+#include "engine/cache.h"
+
+typedef struct {
+  Array samples;  // as the module takes them: fixed-point integers
+  List *heard;    // the encoder's results, or NULL
+  size_t heard_samples;
+} Audio;
+
+typedef struct {
+  bool is_running;
+  Array prompt, forced;
+  size_t flags, max_tokens, threads, shared_count, stable_count;
+  uint64_t disk_bytes;
+  size_t cached_count, made;
+  int32_t last_token;
+} Request;
+
+struct skd_session {
+  skd_model *model;
+  skd_session *next;
+  bool is_closed;  // It stays only for the sake of its cache.
+  uint64_t last_used;
+  atomic_bool cancelled;
+  Cache cache;
+  Audio audio;
+  Request request;
+  Object *logits;  // those that the last event points into
+};
+
+// sessions.c
+skd_session *open_session(skd_model *model);
+void reset_session(skd_session *session);
+void close_session(skd_session *session);
+void free_sessions(skd_model *model);
+size_t all_cache_bytes(const skd_model *model);
+// Drops idle sessions' caches, the least recently used first, until all fit the budget.
+void evict_caches(skd_model *model, size_t budget);
+
+// start.c and generate.c
+void start_request(skd_session *session, const skd_request *request);
+void next_event(skd_session *session, skd_event *event);
+void end_request(skd_session *session, skd_finish finish, skd_event *event);
+
+// audio.c
+void take_samples(skd_session *session, const skd_request *request);
+bool has_unheard_samples(const skd_session *session);
+void hear(skd_session *session);
+size_t heard_bytes(const Audio *audio);
+void forget_heard(skd_session *session);

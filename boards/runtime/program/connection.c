@@ -1,0 +1,265 @@
+// `skd connect`: serves one computer's requests on stdin and stdout, until stdin ends.
+//
+// docs/runner.md defines the protocol. Running requests take turns, a step each, and messages are
+// read between steps.
+#include <errno.h>
+#include <poll.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "engine/model.h"  // only to tell the handler of faults which kernel runs
+#include "program/program.h"
+
+enum { PROTOCOL_VERSION = 1, MOST_SESSIONS = 4096, LARGEST_MESSAGE = 64 << 20 };
+enum { START = 1, CANCEL, CLOSE };
+enum { READY = 1, TOKEN, END, FAILED };
+
+typedef struct {
+  uint32_t kind, session, request, size;
+} Header;
+
+// The ids follow, then the forced ids, then the samples.
+typedef struct {
+  uint32_t flags, max_tokens, logit_rows, threads, shared_count, stable_count, disk_megabytes;
+  uint32_t kept_samples, id_count, forced_count, sample_count;
+} Start;
+
+typedef struct {
+  uint32_t number, request, logit_rows;
+  bool is_running;
+  skd_session *session;
+} Slot;
+
+typedef struct {
+  Trap trap;  // for what ends the connection
+  int count;
+  char **arguments;
+  skd_model *model;
+  size_t vocab_size;
+  Array slots, body;
+} Connection;
+
+static void send_message(Connection *connection, Header header, Bytes first, Bytes second) {
+  header.size = (uint32_t)(first.size + second.size);
+  fwrite(&header, sizeof header, 1, stdout);
+  fwrite(first.data, 1, first.size, stdout);
+  if (second.size) fwrite(second.data, 1, second.size, stdout);
+  if (fflush(stdout) != 0 || ferror(stdout))
+    fail(&connection->trap, SKD_INVALID, "cannot answer: %s", strerror(errno));
+}
+
+#define BYTES_OF(value) ((Bytes){(const uint8_t *)&(value), sizeof(value)})
+
+static void send_failure(Connection *connection, uint32_t session, uint32_t request, int32_t status,
+                         const char *message) {
+  send_message(connection, (Header){FAILED, session, request, 0}, BYTES_OF(status),
+               bytes_of(message));
+}
+
+// Returns false if stdin ends first.
+static bool receive(void *target, size_t size) {
+  for (size_t done = 0; done < size;) {
+    ssize_t count = read(STDIN_FILENO, (char *)target + done, size - done);
+    if (count <= 0 && !(count < 0 && errno == EINTR)) return false;
+    if (count > 0) done += (size_t)count;
+  }
+  return true;
+}
+
+static Slot *find_slot(Connection *connection, uint32_t number) {
+  Slot *slots = connection->slots.items;
+  for (size_t i = 0; i < connection->slots.count; i++)
+    if (slots[i].number == number) return &slots[i];
+  return NULL;
+}
+
+static skd_status open_slot(Connection *connection, uint32_t number, Slot **slot,
+                            skd_error *error) {
+  if ((*slot = find_slot(connection, number))) return SKD_OK;
+  if (connection->slots.count == MOST_SESSIONS) {
+    snprintf(error->message, sizeof error->message, "%d sessions are open, which is the limit",
+             MOST_SESSIONS);
+    return SKD_INVALID;
+  }
+  Slot added = {.number = number};
+  skd_status status = skd_session_open(connection->model, &added.session, error);
+  if (status != SKD_OK) return status;
+  append(&connection->trap, &connection->slots, &added, 1, sizeof added);
+  *slot = find_slot(connection, number);
+  return SKD_OK;
+}
+
+static void start(Connection *connection, Header header) {
+  const Start *given = connection->body.items;
+  if (header.size < sizeof *given ||
+      header.size - sizeof *given !=
+          4 * ((uint64_t)given->id_count + given->forced_count + given->sample_count))
+    fail(&connection->trap, SKD_INVALID,
+         "protocol error: a request's counts do not match its size");
+  const int32_t *ids = (const int32_t *)(given + 1), *forced = ids + given->id_count;
+  skd_request request = {
+      .size = sizeof request,
+      .ids = ids,
+      .id_count = given->id_count,
+      .max_tokens = given->max_tokens,
+      .flags = given->flags | (given->logit_rows ? SKD_WITH_LOGITS : 0),
+      .forced_ids = forced,
+      .forced_count = given->forced_count,
+      .threads = given->threads,
+      .shared_count = given->shared_count,
+      .disk_megabytes = given->disk_megabytes,
+      .stable_count = given->stable_count,
+      .samples = (const float *)(forced + given->forced_count),
+      .sample_count = given->sample_count,
+      .kept_samples = given->kept_samples,
+  };
+  Slot *slot;
+  skd_error error = {.size = sizeof error};
+  skd_status status = open_slot(connection, header.session, &slot, &error);
+  if (status == SKD_OK) {
+    status = skd_start(slot->session, &request, &error);
+    *slot =
+        (Slot){header.session, header.request, given->logit_rows, status == SKD_OK, slot->session};
+  }
+  if (status != SKD_OK)
+    send_failure(connection, header.session, header.request, status, error.message);
+}
+
+// Returns false once stdin has ended.
+static bool take_message(Connection *connection) {
+  Header header;
+  if (!receive(&header, sizeof header)) return false;
+  if (header.kind < START || header.kind > CLOSE || header.size > LARGEST_MESSAGE)
+    fail(&connection->trap, SKD_INVALID,
+         "protocol error: a message of kind %" PRIu32 " and %" PRIu32 " bytes", header.kind,
+         header.size);
+  if (!receive(reserve(&connection->trap, &connection->body, header.size, 1), header.size))
+    return false;
+  Slot *slot = find_slot(connection, header.session);
+  if (header.kind == START) {
+    start(connection, header);
+  } else if (slot && header.kind == CLOSE) {
+    skd_session_close(slot->session);
+    *slot = ((Slot *)connection->slots.items)[--connection->slots.count];
+  } else if (slot && slot->request == header.request) {
+    skd_cancel(slot->session);
+  }
+  return true;
+}
+
+static void advance(Connection *connection, Slot *slot) {
+  skd_event event = {.size = sizeof event};
+  skd_error error = {.size = sizeof error};
+  skd_status status = skd_next(slot->session, &event, &error);
+  slot->is_running = status == SKD_OK && event.kind != SKD_END;
+  if (status != SKD_OK) {
+    send_failure(connection, slot->number, slot->request, status, error.message);
+  } else if (event.kind != SKD_PROGRESS) {
+    bool is_token = event.kind == SKD_TOKEN;
+    int32_t words[] = {is_token ? event.token : event.finish, (int32_t)event.cached_count};
+    Bytes logits = {(const uint8_t *)event.logits, 0};
+    if (is_token && slot->logit_rows) {
+      slot->logit_rows--;
+      logits.size = connection->vocab_size * sizeof(float);
+    }
+    send_message(connection, (Header){is_token ? TOKEN : END, slot->number, slot->request, 0},
+                 BYTES_OF(words), logits);
+  }
+}
+
+// Returns whether any request is still running.
+static bool advance_all(Connection *connection) {
+  bool is_busy = false;
+  for (size_t i = 0; i < connection->slots.count; i++) {
+    Slot *slot = (Slot *)connection->slots.items + i;
+    if (slot->is_running) advance(connection, slot);
+    is_busy |= slot->is_running;
+  }
+  return is_busy;
+}
+
+static bool has_input(void) {
+  return poll(&(struct pollfd){.fd = STDIN_FILENO, .events = POLLIN}, 1, 0) > 0;
+}
+
+static const char *option(const Connection *connection, const char *name) {
+  for (int i = 0; i < connection->count; i++)
+    if (strncmp(connection->arguments[i], name, strlen(name)) == 0)
+      return connection->arguments[i] + strlen(name);
+  return NULL;
+}
+
+static uint32_t number_option(Connection *connection, const char *name) {
+  const char *text = option(connection, name);
+  uint32_t number = 0;
+  if (text && !parse_uint32(bytes_of(text), &number))
+    fail(&connection->trap, SKD_INVALID, "%s takes a whole number", name);
+  return number;
+}
+
+static void check_options(Connection *connection) {
+  static const char *const known[] = {"--protocol=",  "--steps=",     "--model=",   "--weights=",
+                                      "--cache-dir=", "--cache-key=", "--cache-mb="};
+  uint32_t protocol = number_option(connection, "--protocol=");
+  if (protocol != PROTOCOL_VERSION)
+    fail(&connection->trap, SKD_UNSUPPORTED,
+         "protocol version mismatch: the caller speaks version %" PRIu32 ", and skd %s version %d",
+         protocol, skd_version(), PROTOCOL_VERSION);
+  for (int i = 0; i < connection->count; i++) {
+    size_t j = 0;
+    while (j < COUNT(known) && strncmp(connection->arguments[i], known[j], strlen(known[j])) != 0)
+      j++;
+    if (j == COUNT(known))
+      fail(&connection->trap, SKD_INVALID, "cannot use %s; see --help", connection->arguments[i]);
+  }
+  if (!option(connection, "--model=")) fail(&connection->trap, SKD_INVALID, "--model is needed");
+}
+
+static void open_named_model(Connection *connection) {
+  skd_model_options options = {
+      .size = sizeof options,
+      .weights_path = option(connection, "--weights="),
+      .cache_dir = option(connection, "--cache-dir="),
+      .cache_key = option(connection, "--cache-key="),
+      .cache_bytes = smaller(number_option(connection, "--cache-mb="), SIZE_MAX >> 20) << 20,
+  };
+  uint32_t steps = number_option(connection, "--steps=");
+  skd_error error = {.size = sizeof error};
+  skd_model_info info = {.size = sizeof info};
+  skd_status status =
+      skd_model_open(option(connection, "--model="), &options, &connection->model, &error);
+  if (status == SKD_OK) status = skd_model_get_info(connection->model, &info, &error);
+  if (status != SKD_OK) fail(&connection->trap, status, "%s", error.message);
+  if (steps && steps != info.step_version)
+    fail(&connection->trap, SKD_UNSUPPORTED,
+         "step entry version mismatch: the manifest says version %" PRIu32
+         ", and its module and skd %s have version %zu",
+         steps, skd_version(), info.step_version);
+  connection->vocab_size = info.vocab_size;
+}
+
+static Device *watched_device;
+
+static void serve(void *context) {
+  Connection *connection = context;
+  check_options(connection);
+  open_named_model(connection);
+  watched_device = connection->model->vm.device;
+  uint32_t ready[] = {PROTOCOL_VERSION, (uint32_t)getpid()};
+  send_message(connection, (Header){.kind = READY}, BYTES_OF(ready), (Bytes){0});
+  for (bool is_busy = false;; is_busy = advance_all(connection))
+    for (bool waits = !is_busy; waits || has_input(); waits = false)
+      if (!take_message(connection)) return;
+}
+
+int serve_connection(int count, char **arguments) {
+  Connection connection = {.count = count, .arguments = arguments};
+  report_faults(&watched_device);
+  int status = attempt(&connection.trap, serve, &connection) ? report(connection.trap.message) : 0;
+  watched_device = NULL;
+  skd_model_close(connection.model);
+  free(connection.slots.items);
+  free(connection.body.items);
+  return status;
+}

@@ -1,0 +1,102 @@
+"""Refusing a device that cannot run a bundle, or that gets its known answer wrong."""
+
+import hashlib
+from collections.abc import Callable
+from contextlib import suppress
+from shlex import join, quote
+
+from ...boards.checks import check_cpu, check_memory, refuse
+from ...boards.drivers import DUMP_DEVICES, VulkanDevice, parse_vulkan_devices
+from ...boards.gpu_checks import check_gpu
+from ...export.errors import SkdeployError
+from ...export.progress import Progress, silent
+from ..transport import Transport
+from .deployment import Deployment
+from .failures import explain_failure
+from .selftest import self_test
+
+_REMEMBERED_CHECKS = 64
+_ELSEWHERE = "If it is for a board, `skdeploy push --device` it there, or use --device emulator."
+
+
+class Check:
+    """The check of one deployment.
+
+    Making it queues its questions to the device, so that they share the caller's next round trip.
+    """
+
+    def __init__(self, deployment: Deployment) -> None:
+        self._deployment, transport = deployment, deployment.transport
+        self._record = quote(f"{deployment.cache_dir}/checked")
+        has_gpu = deployment.bundle.manifest.profile.gpu
+        self._devices = ask_vulkan_devices(transport, deployment.runner) if has_gpu else tuple
+        # A runner of the user's may be replaced under the same name; its size and date then change.
+        self._history = transport.ask(
+            f'echo "$(ls -lnL {quote(deployment.runner)})"; cat {self._record} 2>/dev/null; true'
+        )
+
+    def run(self, *, again: bool = False, progress: Progress = silent) -> None:
+        """Tests the known answer once for each bundle, runner, CPU and driver, unless `again`.
+
+        The command that records a pass is left in the transport's queue.
+        """
+        deployment = self._deployment
+        transport, facts = deployment.transport, deployment.facts
+        devices = self._devices()
+        self._refuse_unfit(devices)
+        runner, _, listed = self._history().partition("\n")
+        setup = (
+            deployment.bundle.manifest.id,
+            transport.launcher,
+            facts.cpu,
+            facts.kernel,
+            devices,
+        )
+        key = hashlib.sha256(repr((setup, runner)).encode()).hexdigest()
+        passed = list(filter(str.isalnum, listed.split()))
+        if key in passed and not again:
+            return
+        others = [other for other in passed[-_REMEMBERED_CHECKS:] if other != key]
+        progress(f"Testing a known answer on {transport.name}", 0, 0)
+        try:
+            self_test(deployment)
+        except SkdeployError:
+            # The next run must not go by an earlier pass.
+            with suppress(SkdeployError):
+                self._remember(others)()
+            raise
+        self._remember([*others, key])
+
+    def _refuse_unfit(self, devices: tuple[VulkanDevice, ...]) -> None:
+        deployment = self._deployment
+        transport, facts = deployment.transport, deployment.facts
+        manifest = deployment.bundle.manifest
+        problems = list(check_memory(facts, manifest.memory_bytes()))
+        # The facts are this computer's, not those of the CPU that qemu emulates.
+        if not transport.launcher:
+            problems += check_cpu(facts, manifest.profile)
+        if gpu := manifest.profile.gpu:
+            quantised = manifest.kernels and manifest.weights in ("q8", "q4")
+            problems += check_gpu(facts, devices, gpu, quantised=quantised)
+        refuse(problems, transport.name, advice=_ELSEWHERE if transport.name == "local" else "")
+        deployment.warnings = problems
+
+    def _remember(self, keys: list[str]) -> Callable[[], str]:
+        folder = quote(self._deployment.cache_dir)
+        return self._deployment.transport.ask(
+            f"mkdir -p {folder} && echo {join(keys)} >{self._record}"
+        )
+
+
+def ask_vulkan_devices(transport: Transport, runner: str) -> Callable[[], tuple[VulkanDevice, ...]]:
+    dump = transport.program_line([runner, DUMP_DEVICES])
+    answer = transport.ask(f"{dump} 2>&1; printf '\\n%s' $?")
+
+    def devices() -> tuple[VulkanDevice, ...]:
+        output, _, status = answer().rpartition("\n")
+        # Status 1 is a runner that found no driver, which `check_gpu` explains.
+        if int(status) in (2, 126, 127):
+            raise explain_failure(transport.name, int(status), output.strip())
+        return parse_vulkan_devices(output)
+
+    return devices

@@ -1,0 +1,195 @@
+"""The client of `skd connect`: one process on a device that serves all of a connection's requests.
+
+docs/runner.md defines the protocol.
+"""
+
+import itertools
+import struct
+import threading
+from collections.abc import Generator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from queue import SimpleQueue
+from shlex import quote
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...boards.protocol import Request
+from ...export.errors import SkdeployError
+from ..transport.base import Closing, Transport
+from .failures import RunnerError, explain_failure, explain_refusal
+
+PROTOCOL_VERSION = 1
+DEFAULT_DISK_MB = 256
+
+Samples = NDArray[np.float32]
+
+_HEADER = struct.Struct("<4I")
+_START, _CANCEL, _CLOSE = 1, 2, 3
+_READY, _TOKEN, _END, _FAILED = 1, 2, 3, 4
+_IGNORE_STOPS, _PREFILL_ONLY, _NO_REUSE = 1, 4, 8
+_LARGEST_WORD = 2**32 - 1
+_KEPT_ERROR_BYTES = 4096
+_SECONDS_TO_END = 2
+
+
+@dataclass(frozen=True)
+class Reuse:
+    """Lets a request take the start of its prompt from the caches on the device."""
+
+    shared: int = 0
+    """How many leading ids later connections will use too. Their cache is kept on the disk."""
+    disk_mb: int = DEFAULT_DISK_MB
+    """The room for all such caches; 0 keeps none."""
+    stable: int = 0
+    """How many leading ids the next request will surely repeat."""
+
+
+class Audio(NamedTuple):
+    samples: Samples
+    kept: int = 0
+    """How many of them, from the first, the session's last request had too."""
+
+
+class Step(NamedTuple):
+    token: int
+    cached: int
+    """How many of the prompt's tokens did not have to be computed."""
+    logits: NDArray[np.float32] | None
+
+
+class Runtime(Closing):
+    """A running `skd connect`. Any number of threads may make requests."""
+
+    def __init__(self, transport: Transport, command: Sequence[str], folder: str) -> None:
+        self.pid: int | None = None
+        """On the device, once the model is loaded."""
+        self._device = transport.name
+        self._numbers = itertools.count(1)
+        self._outbox: SimpleQueue[bytes] = SimpleQueue()
+        self._waiting: dict[int, SimpleQueue[tuple[int, bytes] | None]] = {}
+        self._failure: SkdeployError | None = None
+        self._is_closed = False
+        # The shell stays, to tell by which signal the program died.
+        line = f"ulimit -c 0 2>/dev/null; cd {quote(folder)} && {transport.program_line(command)}"
+        self._process = transport.start(f"{line}\nexit")
+        # Always reading means that neither side can wait for ever on the other's full pipe.
+        self._reader = threading.Thread(target=self._read, name="skdeploy-runtime", daemon=True)
+        self._reader.start()
+        # Ctrl-C, or a reply that the garbage collector closes, could cut into a caller's own write.
+        threading.Thread(target=self._write, name="skdeploy-requests", daemon=True).start()
+
+    @property
+    def has_ended(self) -> bool:
+        return self._failure is not None
+
+    def run(
+        self,
+        session: int,
+        request: Request,
+        reuse: Reuse | None,
+        audio: Audio | None,
+        threads: int | None,
+    ) -> Generator[Step, None, None]:
+        """Yields each token as the device makes it. Closing the generator cancels the request."""
+        number = next(self._numbers)
+        answers = self._waiting[number] = SimpleQueue()
+        is_running = True
+        try:
+            if self._failure:
+                raise self._failure
+            self._send(_START, session, number, _encode_start(request, reuse, audio, threads))
+            while answer := answers.get():
+                kind, body = answer
+                if kind == _TOKEN:
+                    logits = np.frombuffer(body, "<f4", offset=8) if len(body) > 8 else None
+                    token, cached = struct.unpack_from("<2i", body)
+                    yield Step(token, cached, logits)
+                    continue
+                is_running = False
+                if kind == _END:
+                    return
+                [status] = struct.unpack_from("<i", body)
+                raise explain_refusal(self._device, status, body[4:].decode(errors="replace"))
+            assert self._failure
+            raise self._failure
+        finally:
+            del self._waiting[number]
+            if is_running:
+                self._send(_CANCEL, session, number)
+
+    def close_session(self, session: int) -> None:
+        self._send(_CLOSE, session, 0)
+
+    def close(self) -> None:
+        """Ends the process, and waits a little so that whatever runs next finds its memory free."""
+        self._is_closed = True
+        self._process.close_input()
+        self._reader.join(_SECONDS_TO_END)
+        self._process.close()
+
+    def _send(self, kind: int, session: int, request: int, body: bytes = b"") -> None:
+        if not self.has_ended:
+            self._outbox.put(_HEADER.pack(kind, session, request, len(body)) + body)
+
+    def _write(self) -> None:
+        with suppress(OSError, ValueError):  # Closing takes its pipe away.
+            while (message := self._outbox.get()) and self._process.send(message):
+                pass
+
+    def _read(self) -> None:
+        failure: SkdeployError = RunnerError(f"The connection to {self._device} was closed.")
+        try:
+            said = self._deliver_until_end()
+            status = self._process.wait()
+            if not self._is_closed:
+                failure = explain_failure(self._device, status, said)
+        except SkdeployError as error:
+            failure = error
+        except (OSError, ValueError):
+            if not self._is_closed:  # Closing takes its pipes away.
+                raise
+        finally:
+            self._failure = failure
+            self._outbox.put(b"")
+            for answers in list(self._waiting.values()):
+                answers.put(None)
+
+    def _deliver_until_end(self) -> str:
+        """Returns the last of what the process said on stderr."""
+        unread, said = bytearray(), b""
+        for printed, errors in self._process.output():
+            unread += printed
+            said = (said + errors)[-_KEPT_ERROR_BYTES:]
+            while len(unread) >= _HEADER.size:
+                kind, _, number, size = _HEADER.unpack_from(unread)
+                if not _READY <= kind <= _FAILED:
+                    raise RunnerError(f"The runtime on {self._device} broke its protocol.")
+                if len(unread) < (end := _HEADER.size + size):
+                    break
+                body = bytes(unread[_HEADER.size : end])
+                del unread[:end]
+                if kind == _READY:
+                    _, self.pid = struct.unpack_from("<2I", body)
+                with suppress(KeyError):  # Its request was cancelled.
+                    self._waiting[number].put((kind, body))
+        return said.decode(errors="replace").strip()
+
+
+def _encode_start(
+    request: Request, reuse: Reuse | None, audio: Audio | None, threads: int | None
+) -> bytes:
+    flags = _IGNORE_STOPS * request.ignore_stops | _PREFILL_ONLY * (request.max_tokens == 0)
+    flags |= _NO_REUSE * (reuse is None)
+    reuse = reuse or Reuse()
+    samples = audio.samples[audio.kept :] if audio else np.zeros(0, np.float32)
+    words = [
+        *(flags, request.max_tokens, request.logit_rows, threads or 0),
+        *(reuse.shared if reuse.disk_mb else 0, reuse.stable or reuse.shared, reuse.disk_mb),
+        *(audio.kept if audio else 0, len(request.prompt), len(request.forced), len(samples)),
+    ]
+    words = [min(word, _LARGEST_WORD) for word in words]
+    ids = np.array([*words, *request.prompt, *request.forced], "<u4")
+    return ids.tobytes() + samples.astype("<f4", copy=False).tobytes()
