@@ -2,8 +2,8 @@
 
     python -m benchmarks.prefix [--model MODEL | --bundle DIR] [--device DEVICE] [--threads N]
 
-Each time runs from the library call to the first token, so it includes tokenising, starting the
-runner, and loading and checking the cached file. Exits with 1 if the two ways give other tokens
+Each time runs from the library call to the first token, so it includes tokenising, and without a
+chat also starting the runtime and loading any cached file. Exits with 1 if the tokens differ
 or the gain is under 10x.
 """
 
@@ -12,7 +12,6 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from shlex import quote
@@ -64,7 +63,9 @@ def measure(deployment: Deployment, threads: int | None, rounds: int) -> bool:
     same = True
     with Chat(deployment, system=system, max_tokens=REPLY_TOKENS, threads=threads) as chat:
         for prompt in PROMPTS * rounds:
+            deployment.end_runtime()  # As on a new connection, which only the disk can help.
             runs = [first_token(partial(ask, prompt, prefix_cache_mb=0))]
+            deployment.end_runtime()
             runs.append(first_token(partial(ask, prompt)))
             chat.reset()
             chat.warm()
@@ -95,9 +96,10 @@ def main() -> None:
     options = parser.parse_args()
     with connect(options.bundle or host_bundle(options.model, "q8"), options.device) as deployment:
         # A cache of its own starts empty, and evicts nothing of the user's.
-        cache_dir = f"{deployment.cache_dir}/benchmark"
+        deployment.end_runtime()
+        cache_dir = deployment.cache_dir = f"{deployment.cache_dir}/benchmark"
         try:
-            met = measure(replace(deployment, cache_dir=cache_dir), options.threads, options.rounds)
+            met = measure(deployment, options.threads, options.rounds)
         finally:
             deployment.transport.run(f"rm -rf {quote(cache_dir)}")
     sys.exit(0 if met else 1)

@@ -1,4 +1,4 @@
-"""Our portable runner beside iree-run-module, in alternation, on the same bundle.
+"""Our runtime beside iree-run-module, in alternation, on the same bundle.
 
     python -m benchmarks.runner [--bundle DIR] [--rounds N]
 
@@ -43,7 +43,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args()
     bundle = Bundle.open(options.bundle) if options.bundle else host_bundle(DEFAULT_MODEL, "q8")
-    print(f"{bundle.manifest.model}, {bundle.manifest.weights}: portable / iree-run-module\n")
+    print(f"{bundle.manifest.model}, {bundle.manifest.weights}: skd / iree-run-module\n")
     print("| Threads | Decode ratio | Decode, tok/s | Start to first token, ms | Peak memory, MB |")
     print("|---|---|---|---|---|")
     ratios = [compare(bundle, threads, options.rounds) for threads in (1, 2)]

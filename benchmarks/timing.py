@@ -1,5 +1,6 @@
-"""One timed request to our runner or to llama.cpp. Each is a bare process: ids in, ids out."""
+"""One timed request to a runner or to llama.cpp. Each is a new process: ids in, ids out."""
 
+import atexit
 import re
 import subprocess
 import time
@@ -14,6 +15,7 @@ from skdeploy.boards.protocol import GENERATE, NO_STATE, Request
 from skdeploy.deploy.bundles.building import build
 from skdeploy.deploy.bundles.bundle import MODULE, Bundle
 from skdeploy.deploy.device.runners import device_flags
+from skdeploy.deploy.device.session import Session
 from skdeploy.deploy.release.connection import connect
 from tests.support.checkpoints import function_gemma_sized
 
@@ -27,7 +29,7 @@ class Timing:
     first_token_s: float
     """From the start of the process."""
     prefill_s: float
-    """llama.cpp's leaves out its loading. Ours includes it, since a runner does not report it."""
+    """Without loading, except for iree-run-module, which does not report it."""
     step_s: float
     peak_bytes: int
 
@@ -46,22 +48,40 @@ def host_bundle(model: str, weights: str, given: Sequence[Path] = ()) -> Bundle:
 
 
 class Ours:
-    """The runner and the flags that `skdeploy run --device local` would use."""
+    """The runner that `skdeploy run --device local` would use."""
 
     def __init__(self, bundle: Bundle, threads: int, runner: str | None = None) -> None:
-        self.bundle = bundle
-        with connect(bundle.folder, "local", runner=runner) as deployment:
-            flags = device_flags(bundle.manifest.profile, deployment.facts, threads)
-            module = f"--module={bundle.folder / MODULE}"
-            # The scheduling policy that deploy/transport/invoke.sh asks for.
-            batch = ["chrt", "--batch", "0"]
-            self._command = [*batch, deployment.runner, module, "--module_mode=mmap", *flags]
+        self.bundle, self._threads = bundle, threads
+        self._deployment = connect(bundle.folder, "local", runner=runner)
+        self._deployment.end_runtime()
+        atexit.register(self._deployment.close)
 
     def time(self, depth: int, steps: int) -> Timing:
+        if self._deployment.is_resident:
+            return self._time_resident(Request(_prompt(depth), steps + 1, ignore_stops=True))
         request = Request(_prompt(depth), _tokens_to_ask(steps), ignore_stops=True)
-        inputs = f"--input={NO_STATE}", f"--input={request.words}xi32=@/dev/stdin"
-        command = [*self._command, f"--function={GENERATE}", *inputs, "--output=", "--output="]
+        command = [
+            # The scheduling policy that deploy/transport/invoke.sh asks for.
+            *("chrt", "--batch", "0", self._deployment.runner),
+            *(f"--module={self.bundle.folder / MODULE}", "--module_mode=mmap"),
+            *device_flags(self.bundle.manifest.profile, self._deployment.facts, self._threads),
+            *(f"--function={GENERATE}", f"--input={NO_STATE}"),
+            *(f"--input={request.words}xi32=@/dev/stdin", "--output=", "--output="),
+        ]
         return _time(command, request.encode(), steps)
+
+    def _time_resident(self, request: Request) -> Timing:
+        start = time.perf_counter()
+        runtime = self._deployment.runtime()
+        while runtime.pid is None and not runtime.has_ended:
+            time.sleep(0.0005)
+        ready = time.perf_counter()
+        with Session(self._deployment, threads=self._threads) as session:
+            times = [time.perf_counter() for _ in session.run(request)]
+            peak = session.peak_memory() or 0
+        self._deployment.end_runtime()
+        step = (times[-1] - times[0]) / max(len(times) - 1, 1)
+        return Timing(times[0] - start, times[0] - ready, step, peak)
 
 
 @dataclass(frozen=True)

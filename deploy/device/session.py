@@ -95,7 +95,8 @@ def check_request(bundle: Bundle, request: Request) -> None:
             f"A prompt of {length} tokens cannot be followed by {request.max_tokens} more: "
             f"the model's limit is {limit}."
         )
-    for token in (*request.prompt, *request.forced):
+    ids = [*request.prompt, *request.forced]
+    for token in (min(ids), max(ids)):
         if not 0 <= token < vocab_size:
             raise SkdeployError(
                 f"The prompt holds token id {token}, but the model has only {vocab_size} "

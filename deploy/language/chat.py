@@ -9,6 +9,7 @@ from ...export.errors import SkdeployError
 from ..device.deployment import Deployment
 from ..device.runtime import DEFAULT_DISK_MB, Reuse
 from ..device.session import Session
+from ..text.growing import GrowingText
 from ..text.prompt import common_length, opening
 from ..text.template import Message
 from ..text.tools import Tool, check_tools
@@ -42,6 +43,7 @@ class Chat(Closing):
     ) -> None:
         self._bundle = deployment.bundle
         self._prompter = prompter_of(self._bundle)
+        self._growing = GrowingText(self._prompter.tokenizer)
         self._tools = check_tools(tools)
         self._opening = opening(system)
         self._max_tokens = max_tokens
@@ -59,7 +61,7 @@ class Chat(Closing):
         """The reply to a turn, token by token. What was made of an interrupted reply is kept."""
         self._end_reply()
         messages = [*self.messages, *_as_messages(turn)]
-        ids = self._prompter.conversation_ids(messages, self._tools)
+        ids = self._prompter.conversation_ids(messages, self._tools, self._growing)
         limit = self._bundle.manifest.max_positions
         if len(ids) >= limit:
             raise ChatFullError(
@@ -100,7 +102,7 @@ class Chat(Closing):
         self._session.close()
 
     def _known_ids(self, messages: Sequence[Message]) -> list[int]:
-        return self._prompter.known_ids(messages, self._tools)
+        return self._prompter.known_ids(messages, self._tools, self._growing)
 
     def _reuse(self, ids: Sequence[int]) -> Reuse:
         reuse = reuse_for(ids, self._opening_ids, self._prefix_cache_mb)

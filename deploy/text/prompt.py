@@ -6,6 +6,7 @@ from itertools import product
 from pathlib import Path
 
 from ...export.errors import SkdeployError
+from .growing import GrowingText
 from .template import ChatTemplate, Message
 from .tokenizer import Tokenizer
 from .tools import Tool, tool_names
@@ -51,8 +52,12 @@ class Prompter:
         return self.conversation_ids([*opening(system), {"role": "user", "content": prompt}], tools)
 
     def conversation_ids(
-        self, messages: Sequence[Message], tools: Sequence[Tool] = ()
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool] = (),
+        growing: GrowingText | None = None,
     ) -> list[int]:
+        """With `growing`, text that it has seen is not tokenised again."""
         text = self.template.render(messages, tools)
         if tools and text == self.template.render(messages) and not _names_all(messages, tools):
             raise SkdeployError(
@@ -61,9 +66,16 @@ class Prompter:
                 "each tool in the system prompt."
             )
         # The template writes BOS itself where the model wants one.
+        if growing:
+            return growing.encode(text)
         return self.tokenizer.encode(text, add_special_tokens=False)
 
-    def known_ids(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> list[int]:
+    def known_ids(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool] = (),
+        growing: GrowingText | None = None,
+    ) -> list[int]:
         """The ids that the next prompt will start with, whatever the user or a tool says."""
         speakers = [{"role": "user"}]
         if messages and messages[-1].get("tool_calls"):
@@ -72,7 +84,7 @@ class Prompter:
         for speaker, probe in product(speakers, _PROBES):
             with suppress(SkdeployError):  # Some templates allow only a tool's result after a call.
                 turn = speaker | {"content": probe}
-                prompts.append(self.conversation_ids([*messages, turn], tools))
+                prompts.append(self.conversation_ids([*messages, turn], tools, growing))
         if not prompts:
             return []
         return prompts[0][: min(common_length(prompts[0], other) for other in prompts)]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import tokenizers
 
@@ -15,6 +15,13 @@ MAX_CHARACTERS = 2_000_000
 """Longer text is refused before it is tokenised, which would take many seconds."""
 
 _TOKEN_FIELDS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
+
+
+class Seam(NamedTuple):
+    """The start of an added token, in a text and in its ids."""
+
+    character: int
+    position: int
 
 
 class Tokenizer:
@@ -42,9 +49,19 @@ class Tokenizer:
         """What a chat template may use: `bos_token`, `eos_token` and the like."""
         self._add_tokens(folder, [*named.values(), *_unnamed_tokens(self.settings)])
         self._backend.encode_special_tokens = bool(self.settings.get("split_special_tokens"))
+        added = self._backend.get_added_tokens_decoder()
+        # A text is split at these before anything else is done to it, whatever surrounds them.
+        self._seam_tokens = {
+            token_id: token.content
+            for token_id, token in added.items()
+            if not (token.normalized or token.lstrip or token.single_word)
+            and not (token.special and self._backend.encode_special_tokens)
+        }
+        self.longest_added = max((len(token.content) for token in added.values()), default=0)
+        """How many characters after a seam can still decide whether it is one."""
         self._hidden = {
             token_id
-            for token_id, token in self._backend.get_added_tokens_decoder().items()
+            for token_id, token in added.items()
             if token.special and token.content not in MARKERS
         }
 
@@ -65,7 +82,7 @@ class Tokenizer:
             [_added_token(token) for token in special if token_text(token) not in known]
         )
 
-    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+    def _encode(self, text: str, add_special_tokens: bool) -> tokenizers.Encoding:
         if len(text) > MAX_CHARACTERS:
             raise SkdeployError(
                 f"The prompt is longer than the limit of {MAX_CHARACTERS:,} characters. Shorten it."
@@ -76,12 +93,27 @@ class Tokenizer:
             raise SkdeployError(
                 "The prompt is not valid UTF-8 text. Convert it, for example with `iconv`."
             ) from error
-        ids: list[int] = self._backend.encode(text, add_special_tokens=add_special_tokens).ids
+        return self._backend.encode(text, add_special_tokens=add_special_tokens)
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        ids: list[int] = self._encode(text, add_special_tokens).ids
         bos = self.special_tokens.get("bos_token")
         if add_special_tokens and bos and ids[:2] == [self._backend.token_to_id(bos)] * 2:
             # Text that already opens with BOS gets no second one.
             return ids[1:] if text.startswith(bos) and not text.startswith(bos * 2) else ids
         return ids
+
+    def encode_with_seams(self, text: str) -> tuple[list[int], list[Seam]]:
+        """Returns a text's ids, with none added, and where it can be cut without changing them."""
+        encoding = self._encode(text, False)
+        ids: list[int] = encoding.ids
+        seams = []
+        for index, token_id in enumerate(ids):
+            if content := self._seam_tokens.get(token_id):
+                start, end = encoding.token_to_chars(index)
+                if text[start:end] == content:
+                    seams.append(Seam(start, index))
+        return ids, seams
 
     def is_hidden(self, token_id: int) -> bool:
         """Special tokens have no text, except those that mark up a tool call."""

@@ -80,17 +80,17 @@ class Proxy:
 
 
 class Trips:
-    """Counts the times that the client speaks after the board has."""
+    """Counts the times that the board answers the client."""
 
     def __init__(self):
         self.restart()
 
     def restart(self):
-        self.count, self._last = 0, "down"
+        self.count, self._last = 0, None
 
     def note(self, direction, source):
         """Returns all else that the source says before it pauses, as a slow link would batch it."""
-        self.count += (self._last, direction) == ("down", "up")
+        self.count += (self._last, direction) == ("up", "down")
         self._last, more = direction, b""
         while select.select([source], [], [], _PAUSE_SECONDS)[0] and (data := source.recv(1 << 16)):
             more += data

@@ -27,7 +27,7 @@ ENDLESS = ["--stream", "--max-tokens", str(SCRIPTED_LIMIT)]
 ODD_PROMPT = 'it\'s "$(touch pwned)" `touch pwned` ; {{ 7*7 }} [bold] \\ é🙂\n\ttwo  lines'
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def deployment():
     with connect(scripted_bundle(), check=False) as deployment:
         yield deployment

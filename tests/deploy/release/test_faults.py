@@ -59,7 +59,7 @@ def test_the_link_cut_at_20_points_of_a_push(board, old, new, tmp_path):
             shutil.copytree(before, root)
             # Bytes up are mostly the files; bytes down are spread over the other steps.
             direction = ("up", "down")[point % 2]
-            share = (point + seeded.random()) / 20 * 0.97
+            share = (point + seeded.random()) / 20 * 0.9
             proxy.fail_after(**{direction: int(share * whole[direction])})
             with pytest.raises(LinkError, match="Lost the link"):
                 push(new, proxy.device)

@@ -68,6 +68,7 @@ def test_few_round_trips(board, old):
         with counting_round_trips(proxy) as trips, connect(old, proxy.device) as deployment:
             assert_answers(deployment)
             first, processes = trips.count, board.runners()
+            deployment.transport.run("true")  # Lets the closing of that session pass.
             trips.restart()
             assert_answers(deployment)
             assert (first <= 8, trips.count, board.runners()) == (True, 1, processes)

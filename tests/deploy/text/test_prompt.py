@@ -6,6 +6,7 @@ import random
 import pytest
 
 from skdeploy.deploy.text.detokenizer import Detokenizer
+from skdeploy.deploy.text.growing import GrowingText
 from skdeploy.deploy.text.prompt import Prompter, opening
 from skdeploy.deploy.text.tokenizer import MAX_CHARACTERS
 from skdeploy.export.errors import SkdeployError
@@ -46,6 +47,30 @@ def test_conversations_equal_transformers(load, name):
         expected = REFERENCE[name][case]
         assert load(name).template.render(messages, tools or ()) == expected["text"]
         assert load(name).conversation_ids(messages, tools or ()) == ids_of(expected)
+
+
+@pytest.mark.parametrize("name", text_cases.FOLDERS)
+def test_a_growing_or_edited_text_gets_the_ids_of_a_new_one(load, name):
+    tokenizer, seeded, text = load(name).tokenizer, random.Random(name), ""
+    rendered = [REFERENCE[name][case]["text"] for case in text_cases.conversations(name)]
+    pieces = [*text_cases.TEXTS, *rendered, *tokenizer.special_tokens.values(), " ", "\n", "<"]
+    growing = GrowingText(tokenizer)
+    for _ in range(150):
+        kept = len(text) if seeded.random() < 0.6 else seeded.randint(0, len(text))
+        text = text[:kept] + seeded.choice(pieces)[: seeded.choice([3, 40, None])]
+        assert growing.encode(text) == tokenizer.encode(text, add_special_tokens=False)
+
+
+def test_a_growing_text_is_not_tokenised_again_from_its_start(load, monkeypatch):
+    tokenizer, lengths = load("smollm2").tokenizer, []
+    encode, growing = tokenizer.encode_with_seams, GrowingText(tokenizer)
+    monkeypatch.setattr(
+        tokenizer, "encode_with_seams", lambda x: lengths.append(len(x)) or encode(x)
+    )
+    turn = "<|im_start|>user\nTell me one more thing, please.<|im_end|>\n"
+    for turns in range(1, 30):
+        growing.encode(turn * turns)
+    assert max(lengths) <= 2 * len(turn)
 
 
 @pytest.mark.parametrize("name", ["function_gemma", "llama3", "llama2"])
