@@ -60,7 +60,7 @@ static void end_cancelled(const Call *call) {
 
 static skd_status make_call(void (*work)(void *), Call *call, skd_error *error) {
   skd_model *model = call->model;
-  pthread_mutex_lock(&model->lock);
+  take_turn(&model->lock);
   skd_status status = attempt(&model->trap, work, call);
   release_fresh(&model->vm, NULL);
   if (model->vm.device) model->vm.device->cancelled = NULL;
@@ -70,11 +70,11 @@ static skd_status make_call(void (*work)(void *), Call *call, skd_error *error) 
   }
   if (status != SKD_OK) {
     if (call->session) call->session->request.is_running = false;
-    // So that trying again has the best chance.
-    if (status == SKD_NO_MEMORY) evict_caches(model, 0);
+    // Once memory has run out, trying again should have the best chance.
+    evict_caches(model, status == SKD_NO_MEMORY ? 0 : model->cache_budget);
     describe_failure(error, status, model->trap.message);
   }
-  pthread_mutex_unlock(&model->lock);
+  end_turn(&model->lock);
   return status;
 }
 
@@ -93,7 +93,7 @@ skd_status skd_model_open(const char *path, const skd_model_options *options, sk
   if (!path || !opened) return refuse_null(error);
   skd_model *model = calloc(1, sizeof *model);
   if (!model) return describe_failure(error, SKD_NO_MEMORY, "out of memory");
-  pthread_mutex_init(&model->lock, NULL);
+  open_turns(&model->lock);
   model->vm.trap = &model->trap;
   skd_status status = make_call(model_open, &(Call){model, .path = path, .input = options}, error);
   if (status == SKD_OK)
@@ -126,7 +126,7 @@ void skd_model_close(skd_model *model) {
   if (!model) return;
   free_sessions(model);
   close_vm(&model->vm);
-  pthread_mutex_destroy(&model->lock);
+  close_turns(&model->lock);
   free(model);
 }
 
@@ -144,9 +144,9 @@ skd_status skd_session_open(skd_model *model, skd_session **session, skd_error *
 static void with_lock(skd_session *session, void (*change)(skd_session *)) {
   if (!session) return;
   skd_model *model = session->model;
-  pthread_mutex_lock(&model->lock);
+  take_turn(&model->lock);
   change(session);
-  pthread_mutex_unlock(&model->lock);
+  end_turn(&model->lock);
 }
 
 void skd_session_reset(skd_session *session) { with_lock(session, reset_session); }

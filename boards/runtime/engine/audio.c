@@ -34,13 +34,18 @@ static void check_samples(skd_session *session, const skd_request *request) {
     if (isnan(request->samples[i])) fail(trap, SKD_INVALID, "sample %zu is NaN", i);
 }
 
+void keep_samples(skd_session *session, size_t count) {
+  Audio *audio = &session->audio;
+  audio->samples.count = smaller(audio->samples.count, count);
+  if (count < audio->heard_samples) forget_heard(session);
+}
+
 void take_samples(skd_session *session, const skd_request *request) {
   check_samples(session, request);
   Audio *audio = &session->audio;
   size_t kept = request->kept_samples, total = kept + request->sample_count;
   if (!total) return;
   int32_t *samples = reserve(&session->model->trap, &audio->samples, total, sizeof *samples);
-  if (kept < audio->heard_samples) forget_heard(session);
   for (size_t i = kept; i < total; i++)
     samples[i] =
         (int32_t)rintf(fminf(fmaxf(request->samples[i - kept], -LOUDEST), LOUDEST) * FULL_SCALE);

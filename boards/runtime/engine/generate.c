@@ -14,6 +14,7 @@ void end_request(skd_session *session, skd_finish finish, skd_event *event) {
   session->request.is_running = false;
   describe_event(session, SKD_END, event);
   event->finish = finish;
+  evict_caches(session->model, session->model->cache_budget);
 }
 
 static StepContext begin_step(skd_session *session) {
@@ -64,7 +65,10 @@ static void prefill_chunk(skd_session *session, skd_event *event) {
   Choice choice = prefill(model, begin_step(session), ids, count, chooses);
   end_step(session, ids, count);
   if (end == request->shared_count) store_prefix(model, cache, request->disk_bytes);
-  if (end == request->stable_count) mark_cache(model, cache);
+  if (end == request->stable_count) {
+    mark_cache(model, cache);
+    evict_caches(model, model->cache_budget);
+  }
   if (chooses)
     emit(session, choice, event);
   else

@@ -86,7 +86,8 @@ static void read_hearing(skd_model *model) {
   hearing->heard_widths = read_numbers(model, "skd.heard_widths");
   hearing->cross_count = read_number(model, "skd.cross_count");
   size_t taken = hearing->heard_widths.count;
-  if (!hearing->max_samples || (taken && taken < hearing->cross_count))
+  bool streams = hearing->frame_samples > 0;
+  if (!hearing->max_samples || streams != (taken > 0) || (streams && taken < hearing->cross_count))
     damaged(&model->trap, UNREADABLE);
   model->encode =
       find_entry(model, "encode", "ri", taken, "", taken ? taken : hearing->cross_count);

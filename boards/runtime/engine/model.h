@@ -2,8 +2,7 @@
 // the entries.
 #pragma once
 
-#include <pthread.h>
-
+#include "os/turns.h"
 #include "vm/tensor.h"
 #include "vm/vm.h"
 
@@ -27,7 +26,7 @@ typedef struct {
 } Hearing;
 
 struct skd_model {
-  pthread_mutex_t lock;  // guards all of this, and every session's cache
+  Turns lock;  // guards all of this, and every session's cache
   Trap trap;
   Vm vm;
 

@@ -45,6 +45,7 @@ void next_event(skd_session *session, skd_event *event);
 void end_request(skd_session *session, skd_finish finish, skd_event *event);
 
 // audio.c
+void keep_samples(skd_session *session, size_t count);
 void take_samples(skd_session *session, const skd_request *request);
 bool has_unheard_samples(const skd_session *session);
 void hear(skd_session *session);

@@ -49,6 +49,7 @@ void close_session(skd_session *session) {
   if (*earlier) unlink_session(earlier);
   free_all_but_cache(session);
   session->is_closed = true;
+  evict_caches(session->model, session->model->cache_budget);
 }
 
 void free_sessions(skd_model *model) {

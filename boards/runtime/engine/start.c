@@ -80,6 +80,8 @@ void start_request(skd_session *session, const skd_request *given) {
   skd_model *model = session->model;
   Request *request = &session->request;
   request->is_running = false;
+  // First, so that if this request is refused, the next cannot take older audio for this one's.
+  keep_samples(session, given->kept_samples);
   check_request(model, given);
   take_samples(session, given);
   copy_request(session, given);

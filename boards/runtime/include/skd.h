@@ -7,6 +7,8 @@
 //
 // Threads: a model may be shared. A session belongs to one thread at a time, except for
 // skd_cancel. The sessions of one model take turns, a step each, since one step uses every core.
+// Kernels also run on the thread that calls skd_model_open or skd_next, so give it 512 KiB of
+// stack: musl's default for a new thread is less.
 //
 // Structures: each begins with `size`. Set it to the sizeof that you compiled with, and leave
 // every field that you do not use as zero, which is its default:
@@ -75,7 +77,7 @@ typedef struct {
 typedef struct {
   size_t size;
   size_t vocab_size;
-  size_t max_positions;  // the most ids of a prompt and its reply together
+  size_t max_positions;  // the most ids of a prompt and its reply, less the reply's last
   size_t max_samples;    // the most audio for one request; 0 for a language model
   size_t step_version;   // of the module's entries, as in a manifest
   size_t cache_bytes;    // what its sessions hold now
@@ -122,8 +124,8 @@ typedef struct {
   // Default: the model's.
   size_t threads;
 
-  // How many leading ids later processes will use too, such as a system prompt. Their cache is
-  // read from the model's `cache_dir`, or else written there.
+  // How many leading ids later processes will use too, such as a system prompt. Unless a session
+  // holds their cache, it is read from the model's `cache_dir`, or else written there.
   size_t shared_count;
   // The most that all such files may take. The oldest make room. Default: 256.
   size_t disk_megabytes;
@@ -133,7 +135,7 @@ typedef struct {
 
   // For a speech model: mono audio at 16 kHz, from -1 to 1. It follows the first `kept_samples`
   // of the session's last request. A streaming model encodes only what is new if all the earlier
-  // audio is kept, and was a whole number of its frames.
+  // audio is kept, and was a whole number of its frames. A refused request leaves only the kept.
   const float *samples;
   size_t sample_count;
   size_t kept_samples;

@@ -126,6 +126,13 @@ static void start(Connection *connection, Header header) {
     send_failure(connection, header.session, header.request, status, error.message);
 }
 
+// Every request gets a last message, so that no client waits for ever on one that was dropped.
+static void drop_request(Connection *connection, const Slot *slot) {
+  if (slot && slot->is_running)
+    send_failure(connection, slot->number, slot->request, SKD_INVALID,
+                 "the request's session was closed, or began another request");
+}
+
 // Returns false once stdin has ended.
 static bool take_message(Connection *connection) {
   Header header;
@@ -137,6 +144,7 @@ static bool take_message(Connection *connection) {
   if (!receive(reserve(&connection->trap, &connection->body, header.size, 1), header.size))
     return false;
   Slot *slot = find_slot(connection, header.session);
+  if (header.kind != CANCEL) drop_request(connection, slot);
   if (header.kind == START) {
     start(connection, header);
   } else if (slot && header.kind == CLOSE) {

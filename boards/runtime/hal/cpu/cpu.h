@@ -33,7 +33,7 @@ typedef struct {
 
 // features.c
 void check_target(Trap *trap, Bytes target);  // refuses another architecture, and missing features
-uintptr_t flush_denormals(void);  // on this thread, as IREE does; returns the previous mode
+uintptr_t set_kernel_float_mode(void);        // on this thread; returns the previous mode
 void set_float_mode(uintptr_t mode);
 
 // elf.c. `image->memory` is for the caller to unmap, even after a failure.

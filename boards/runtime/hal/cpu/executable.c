@@ -134,7 +134,7 @@ static void run_workgroups(void *context, uint32_t first, uint32_t count, unsign
   };
   if (launch->local_size)
     group.local_memory = launch->local_memory.data + thread * launch->local_size;
-  uintptr_t float_mode = flush_denormals();
+  uintptr_t float_mode = set_kernel_float_mode();
   for (; count > 0; count--) {
     if (launch->kernel->code(launch->kernel->environment, grid, &group) != 0)
       launch->has_failed = true;

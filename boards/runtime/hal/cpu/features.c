@@ -48,7 +48,7 @@ static bool cpu_has(const struct Feature *feature) {
          cpuid_word(feature->leaf, feature->subleaf, feature->word) >> feature->bit & 1;
 }
 
-#define FLUSH_DENORMALS 0x8040
+#define KERNEL_MODE 0x9fc0
 static uintptr_t float_mode(void) { return _mm_getcsr(); }
 void set_float_mode(uintptr_t mode) { _mm_setcsr((unsigned)mode); }
 
@@ -77,11 +77,11 @@ static bool cpu_has(const struct Feature *feature) {
 }
 
 #ifdef __aarch64__
-#define FLUSH_DENORMALS 0x1080000
+#define KERNEL_MODE 0x1080000
 #define READ_MODE "mrs %0, fpcr"
 #define WRITE_MODE "msr fpcr, %0"
 #else
-#define FLUSH_DENORMALS 0x1000000
+#define KERNEL_MODE 0x1000000
 #define READ_MODE "vmrs %0, fpscr"
 #define WRITE_MODE "vmsr fpscr, %0"
 #endif
@@ -95,9 +95,10 @@ static uintptr_t float_mode(void) {
 void set_float_mode(uintptr_t mode) { __asm__ volatile(WRITE_MODE : : "r"(mode)); }
 #endif
 
-uintptr_t flush_denormals(void) {
+// Whatever the caller's thread has chosen: round to nearest, trap nothing, and flush denormals.
+uintptr_t set_kernel_float_mode(void) {
   uintptr_t previous = float_mode();
-  set_float_mode(previous | FLUSH_DENORMALS);
+  set_float_mode(KERNEL_MODE);
   return previous;
 }
 
