@@ -54,7 +54,8 @@ def check_gpu(
         remedy = f"Install the Vulkan loader, libvulkan1. {_GET_A_DRIVER}"
         return [*problems, Problem("no-vulkan", "The runner finds no Vulkan device.", remedy)]
     for skipped in devices[: devices.index(used)]:
-        problems += (replace(x, fatal=False) for x in _check_driver(skipped, quantised))
+        if not skipped.is_software:
+            problems += (replace(x, fatal=False) for x in _check_driver(skipped, quantised))
     if used.is_software:
         problems.append(
             Problem(

@@ -89,7 +89,7 @@ static void create_shader(Vulkan *vulkan, Pipeline *pipeline, Bytes code, uint32
   size_t count = code.size / 4;
   uint32_t *words = reserve(trap, &vulkan->words, 2 * count, sizeof *words);
   memcpy(words, code.data, code.size);
-  check_shader(trap, vulkan->gpu, subgroup_size, words, count, words + count);
+  pipeline->written = check_shader(trap, vulkan->gpu, subgroup_size, words, count, words + count);
   // Whatever IREE labels a shader, it follows the rules of 1.4, which Vulkan 1.1 can take. With
   // 1.6 a driver could also vary the subgroup size.
   words[SPIRV_VERSION_WORD] = SPIRV_1_4;
@@ -184,6 +184,15 @@ static VkResult create_cache(Vulkan *vulkan, Bytes data) {
   return result;
 }
 
+// A driver that notices another's data ignores it in silence, and it would never be replaced.
+static bool is_from(const Gpu *gpu, Bytes cache) {
+  enum { IDS = 8, UUID = 16, HEADER_END = 32 };  // VkPipelineCacheHeaderVersionOne
+  const VkPhysicalDeviceProperties *properties = &gpu->properties;
+  uint32_t ids[] = {properties->vendorID, properties->deviceID};
+  return cache.size >= HEADER_END && !memcmp(cache.data + IDS, ids, sizeof ids) &&
+         !memcmp(cache.data + UUID, properties->pipelineCacheUUID, HEADER_END - UUID);
+}
+
 // Drivers trust what they are given, so a file that fails its checksum never reaches one.
 void open_pipeline_cache(Vulkan *vulkan, const DeviceOptions *options) {
   Trap *trap = vulkan->device.trap;
@@ -193,7 +202,7 @@ void open_pipeline_cache(Vulkan *vulkan, const DeviceOptions *options) {
   vulkan->cache_file = (StoreEntry){folder, {hash_driver(vulkan->gpu), options->code_hash}};
   Stored stored = load_stored(vulkan->cache_file);
   vulkan->cache_was_stored =
-      stored.contents.data && create_cache(vulkan, stored.contents) == VK_SUCCESS;
+      is_from(vulkan->gpu, stored.contents) && create_cache(vulkan, stored.contents) == VK_SUCCESS;
   unmap(stored.mapped);
   if (!vulkan->cache_was_stored) check_result(trap, create_cache(vulkan, (Bytes){0}), COMPILING);
 }

@@ -15,8 +15,12 @@ enum {
   OP_TYPE_POINTER = 32,
   OP_CONSTANT = 43,
   OP_VARIABLE = 59,
+  OP_DECORATE = 71,
 };
 enum { LOCAL_SIZE = 17, WORKGROUP_STORAGE = 4, SHADER_CAPABILITY = 1 };
+enum { NON_WRITABLE_DECORATION = 24, BINDING_DECORATION = 33 };
+// A variable's decorations: these flags, and below them its binding number.
+enum { IS_BOUND = MOST_BINDINGS, IS_READ_ONLY = 2 * MOST_BINDINGS };
 // In the order of Vulkan's bits for the same operations.
 enum { FIRST_SUBGROUP_CAPABILITY = 61, LAST_SUBGROUP_CAPABILITY = 68 };
 
@@ -24,9 +28,9 @@ typedef struct {
   Trap *trap;
   const Gpu *gpu;
   uint32_t subgroup_size;
-  uint32_t *sizes;  // by id: a type's bytes, or a constant's value
+  uint32_t *sizes;  // by id: a type's bytes, a constant's value, or a variable's decorations
   size_t id_count;
-  uint64_t shared_bytes;
+  uint64_t shared_bytes, written;
   const uint32_t *instruction;
   size_t length;
 } Reader;
@@ -78,8 +82,23 @@ static void check_workgroup(const Reader *reader) {
   check_limit(reader, "maxComputeWorkGroupInvocations", invocations,
               limits->maxComputeWorkGroupInvocations);
   if (reader->subgroup_size && can_require_subgroup_size(gpu))
-    check_limit(reader, "maxComputeWorkgroupSubgroups", invocations / reader->subgroup_size,
+    check_limit(reader, "maxComputeWorkgroupSubgroups",
+                (invocations + reader->subgroup_size - 1) / reader->subgroup_size,
                 gpu->subgroup_sizes.maxComputeWorkgroupSubgroups);
+}
+
+static void read_decoration(const Reader *reader) {
+  if (operand(reader, 2) == NON_WRITABLE_DECORATION) *size_at(reader, 1) |= IS_READ_ONLY;
+  if (operand(reader, 2) == BINDING_DECORATION)
+    *size_at(reader, 1) |=
+        IS_BOUND | (uint32_t)checked_index(reader->trap, operand(reader, 3), MOST_BINDINGS);
+}
+
+static void read_variable(Reader *reader) {
+  if (operand(reader, 3) == WORKGROUP_STORAGE) reader->shared_bytes += *size_at(reader, 1);
+  uint32_t decorations = *size_at(reader, 2);
+  if (decorations & IS_BOUND && !(decorations & IS_READ_ONLY))
+    reader->written |= UINT64_C(1) << decorations % MOST_BINDINGS;
 }
 
 static void read_instruction(Reader *reader, uint32_t opcode) {
@@ -98,14 +117,13 @@ static void read_instruction(Reader *reader, uint32_t opcode) {
       break;
     case OP_TYPE_POINTER: *size_at(reader, 1) = *size_at(reader, 3); break;
     case OP_CONSTANT: *size_at(reader, 2) = operand(reader, 3); break;
-    case OP_VARIABLE:
-      if (operand(reader, 3) == WORKGROUP_STORAGE) reader->shared_bytes += *size_at(reader, 1);
-      break;
+    case OP_DECORATE: read_decoration(reader); break;
+    case OP_VARIABLE: read_variable(reader); break;
   }
 }
 
-void check_shader(Trap *trap, const Gpu *gpu, uint32_t subgroup_size, const uint32_t *words,
-                  size_t count, uint32_t *sizes) {
+uint64_t check_shader(Trap *trap, const Gpu *gpu, uint32_t subgroup_size, const uint32_t *words,
+                      size_t count, uint32_t *sizes) {
   if (count < HEADER_WORDS || words[0] != MAGIC || words[ID_BOUND] > count)
     damaged(trap, "a shader is not SPIR-V");
   if (subgroup_size && !offers_subgroup_size(gpu, subgroup_size))
@@ -127,4 +145,5 @@ void check_shader(Trap *trap, const Gpu *gpu, uint32_t subgroup_size, const uint
   }
   check_limit(&reader, "maxComputeSharedMemorySize", reader.shared_bytes,
               gpu->properties.limits.maxComputeSharedMemorySize);
+  return reader.written;
 }

@@ -100,13 +100,20 @@ static VkDescriptorBufferInfo locate(Vulkan *vulkan, Span span) {
                                   (VkDeviceSize)(span.data - span.block->data), span.size};
 }
 
-// Memory for the host to fill now, and for a command to copy in its turn.
+// Memory that lasts until the commands being recorded have run. The next call may move its Block.
 static Span stage(Vulkan *vulkan, size_t size) {
   Array *staging = &vulkan->staging;
   Block *blocks = reserve(vulkan->device.trap, staging, staging->count + 1, sizeof(Block));
   blocks[staging->count] = take_block(&vulkan->device, size);
   const Block *block = &blocks[staging->count++];
   return (Span){block, block->data, size};
+}
+
+// Copies as many bytes as the target has.
+static void copy_between(Vulkan *vulkan, VkDescriptorBufferInfo from, VkDescriptorBufferInfo to) {
+  if (!to.range) return;
+  vulkan->driver.CmdCopyBuffer(vulkan->commands, from.buffer, to.buffer, 1,
+                               &(VkBufferCopy){from.offset, to.offset, to.range});
 }
 
 static void add_copy(Vulkan *vulkan, Span source, Span target) {
@@ -116,9 +123,7 @@ static void add_copy(Vulkan *vulkan, Span source, Span target) {
     memcpy(staged.data, source.data, source.size);
     source = staged;
   }
-  VkDescriptorBufferInfo from = locate(vulkan, source), to = locate(vulkan, target);
-  vulkan->driver.CmdCopyBuffer(vulkan->commands, from.buffer, to.buffer, 1,
-                               &(VkBufferCopy){from.offset, to.offset, source.size});
+  copy_between(vulkan, locate(vulkan, source), locate(vulkan, target));
 }
 
 static void add_fill(Vulkan *vulkan, const Command *fill) {
@@ -138,25 +143,45 @@ static void add_fill(Vulkan *vulkan, const Command *fill) {
   vulkan->driver.CmdFillBuffer(vulkan->commands, to.buffer, to.offset, to.range, word);
 }
 
-static VkDescriptorBufferInfo bind(Vulkan *vulkan, Span span) {
-  Trap *trap = vulkan->device.trap;
+// A module may bind a slice that starts at any element, which Vulkan forbids. The shader then gets
+// an aligned copy. Fills in where each binding is, and returns a bit for each that was moved.
+static uint64_t place_bindings(Vulkan *vulkan, const Command *dispatch,
+                               VkDescriptorBufferInfo *places) {
   const VkPhysicalDeviceProperties *properties = &vulkan->gpu->properties;
-  VkDescriptorBufferInfo binding = locate(vulkan, span);
-  // Shaders may read narrow elements as whole words, and no range may be empty. Blocks have room.
-  binding.range = span.size ? align_up(span.size, 4) : 4;
-  if (binding.range > properties->limits.maxStorageBufferRange)
-    fail(trap, SKD_UNSUPPORTED,
-         "the module binds %" PRIu64 " bytes, and the maxStorageBufferRange of %s is %" PRIu32,
-         binding.range, properties->deviceName, properties->limits.maxStorageBufferRange);
-  if (binding.offset & (properties->limits.minStorageBufferOffsetAlignment - 1))
-    fail(
-        trap, SKD_UNSUPPORTED,
-        "%s cannot run the module: a binding is not aligned to its minStorageBufferOffsetAlignment",
-        properties->deviceName);
-  return binding;
+  uint64_t moved = 0;
+  for (size_t i = 0; i < dispatch->span_count; i++) {
+    Span span = dispatch->spans[i];
+    // Shaders may read narrow elements as whole words, and no range may be empty. Blocks have room.
+    VkDeviceSize range = span.size ? align_up(span.size, 4) : 4;
+    if (range > properties->limits.maxStorageBufferRange)
+      fail(vulkan->device.trap, SKD_UNSUPPORTED,
+           "the module binds %" PRIu64 " bytes, and the maxStorageBufferRange of %s is %" PRIu32,
+           range, properties->deviceName, properties->limits.maxStorageBufferRange);
+    places[i] = locate(vulkan, span);
+    if (places[i].offset & (properties->limits.minStorageBufferOffsetAlignment - 1)) {
+      places[i] = locate(vulkan, stage(vulkan, span.size));
+      copy_between(vulkan, locate(vulkan, span), places[i]);
+      moved |= UINT64_C(1) << i;
+    }
+    places[i].range = range;
+  }
+  if (moved) add_barrier(vulkan, WORK_STAGES, WORK_ACCESS);
+  return moved;
 }
 
-static VkDescriptorSet describe_bindings(Vulkan *vulkan, const Command *dispatch) {
+// Only what the shader may have written: an input can overlap an output, and would undo it.
+static void move_back(Vulkan *vulkan, const Command *dispatch, const VkDescriptorBufferInfo *places,
+                      uint64_t moved) {
+  const Pipeline *pipeline = dispatch->kernel->code;
+  for (size_t i = 0; i < dispatch->span_count; i++) {
+    if (!(moved >> i & pipeline->written >> pipeline->binding_numbers[i] & 1)) continue;
+    add_barrier(vulkan, WORK_STAGES, WORK_ACCESS);
+    copy_between(vulkan, places[i], locate(vulkan, dispatch->spans[i]));
+  }
+}
+
+static VkDescriptorSet describe_bindings(Vulkan *vulkan, const Command *dispatch,
+                                         const VkDescriptorBufferInfo *places) {
   const Pipeline *pipeline = dispatch->kernel->code;
   VkDescriptorSetAllocateInfo info = {.sType = VK_STRUCTURE_TYPE_DESCRIPTOR_SET_ALLOCATE_INFO,
                                       .descriptorPool = vulkan->descriptor_pool,
@@ -165,17 +190,15 @@ static VkDescriptorSet describe_bindings(Vulkan *vulkan, const Command *dispatch
   VkDescriptorSet set;
   check_result(vulkan->device.trap,
                vulkan->driver.AllocateDescriptorSets(vulkan->handle, &info, &set), RECORDING);
-  VkDescriptorBufferInfo buffers[MOST_BINDINGS];
   VkWriteDescriptorSet writes[MOST_BINDINGS];
   for (size_t i = 0; i < dispatch->span_count; i++) {
-    buffers[i] = bind(vulkan, dispatch->spans[i]);
     writes[i] = (VkWriteDescriptorSet){
         .sType = VK_STRUCTURE_TYPE_WRITE_DESCRIPTOR_SET,
         .dstSet = set,
         .dstBinding = pipeline->binding_numbers[i],
         .descriptorCount = 1,
         .descriptorType = VK_DESCRIPTOR_TYPE_STORAGE_BUFFER,
-        .pBufferInfo = &buffers[i],
+        .pBufferInfo = &places[i],
     };
   }
   vulkan->driver.UpdateDescriptorSets(vulkan->handle, (uint32_t)dispatch->span_count, writes, 0,
@@ -195,7 +218,9 @@ static void add_dispatch(Vulkan *vulkan, const Command *dispatch) {
       fail(vulkan->device.trap, SKD_UNSUPPORTED,
            "%s cannot run the module: its maxComputeWorkGroupCount is under %" PRIu32,
            properties->deviceName, counts[axis]);
-  VkDescriptorSet set = describe_bindings(vulkan, dispatch);
+  VkDescriptorBufferInfo places[MOST_BINDINGS];
+  uint64_t moved = place_bindings(vulkan, dispatch, places);
+  VkDescriptorSet set = describe_bindings(vulkan, dispatch, places);
   vk->CmdBindPipeline(vulkan->commands, VK_PIPELINE_BIND_POINT_COMPUTE, pipeline->handle);
   vk->CmdBindDescriptorSets(vulkan->commands, VK_PIPELINE_BIND_POINT_COMPUTE, pipeline->layout, 0,
                             1, &set, 0, NULL);
@@ -203,6 +228,7 @@ static void add_dispatch(Vulkan *vulkan, const Command *dispatch) {
     vk->CmdPushConstants(vulkan->commands, pipeline->layout, VK_SHADER_STAGE_COMPUTE_BIT, 0,
                          4 * pipeline->constant_count, dispatch->constants);
   vk->CmdDispatch(vulkan->commands, counts[0], counts[1], counts[2]);
+  move_back(vulkan, dispatch, places, moved);
 }
 
 void add_command(Device *device, const Command *command) {

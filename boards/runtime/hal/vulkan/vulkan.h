@@ -13,6 +13,7 @@ typedef struct Pipeline {
   VkPipeline handle;
   uint32_t constant_count;
   uint32_t binding_numbers[MOST_BINDINGS];
+  uint64_t written;  // a bit for each binding number
 } Pipeline;
 
 typedef struct {
@@ -35,7 +36,7 @@ typedef struct {
   VkDescriptorPool descriptor_pool;
   size_t most_sets, most_descriptors;
   VkFence fence;
-  Array staging;  // blocks that the commands being recorded read
+  Array staging;  // blocks that the commands being recorded use
   enum { WORKING, LOST, HUNG } health;
 } Vulkan;
 
@@ -45,8 +46,9 @@ bool allocate_mapped(Device *device, Block *block);
 void free_mapped(Device *device, Block block);
 
 // spirv.c. Fails unless the GPU has all that the shader needs. `sizes` has room for `count` words.
-void check_shader(Trap *trap, const Gpu *gpu, uint32_t subgroup_size, const uint32_t *words,
-                  size_t count, uint32_t *sizes);
+// Returns a bit for the number of each binding that the shader may write.
+uint64_t check_shader(Trap *trap, const Gpu *gpu, uint32_t subgroup_size, const uint32_t *words,
+                      size_t count, uint32_t *sizes);
 
 // pipelines.c
 void open_pipeline_cache(Vulkan *vulkan, const DeviceOptions *options);
