@@ -1,5 +1,6 @@
 import os
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -7,6 +8,9 @@ import pytest
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 # lavapipe keeps its memory in files there, or else on disk.
 os.environ.setdefault("XDG_RUNTIME_DIR", "/dev/shm")
+# .ci/install puts a recent lavapipe there.
+if (_lavapipe := Path(__file__).parents[1] / "build/lavapipe").is_dir():
+    os.environ.setdefault("SKDEPLOY_LAVAPIPE", str(_lavapipe))
 # A shell starts background jobs with Ctrl-C ignored, which the commands under test would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
