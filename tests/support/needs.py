@@ -1,5 +1,6 @@
 """Skip a test whose emulator or server is missing. CI installs them all, so there it fails."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -9,6 +10,10 @@ from pathlib import Path
 import pytest
 
 from skdeploy.deploy.transport.emulator import find_lavapipe, find_sysroot
+
+UNPACKED = Path(__file__).parents[2] / "build"
+"""Where .ci/install puts what the system's packages lack."""
+VULKAN_HEADERS = Path("/usr/include/vulkan")
 
 
 def find_program(name):
@@ -20,21 +25,39 @@ def find_nss_wrapper():
     return next(Path("/usr/lib").glob("*/libnss_wrapper.so"), None)
 
 
+def find_validation_layer():
+    manifest = Path("/usr/share/vulkan/explicit_layer.d/VkLayer_khronos_validation.json")
+    return manifest if manifest.exists() else None
+
+
 def _can_mount():
     command = ["unshare", "--map-root-user", "--mount", "mount", "-t", "tmpfs", "none", "/tmp"]
     return find_program("unshare") and subprocess.run(command, capture_output=True).returncode == 0
 
 
+def _has_recent_lavapipe():
+    """Older ones claim subgroups of 16, but their subgroup operations are wrong at that size."""
+    manifest = find_lavapipe()
+    version = json.loads(manifest.read_text())["ICD"]["api_version"] if manifest else "0"
+    return tuple(map(int, version.split("."))) >= (1, 4)
+
+
+_INSTALL = "run .ci/install"
+_GET_LAVAPIPE = (
+    f"{_INSTALL}, or: apt install libvulkan1; "
+    "micromamba create -p build/lavapipe -c conda-forge mesa-lavapipe"
+)
 _SERVER_TOOLS = "openssh-client busybox libnss-wrapper"
 _PROBES = {
     "aarch64-sysroot": (lambda: find_sysroot("aarch64"), "apt install libstdc++6-arm64-cross"),
-    "lavapipe": (
-        find_lavapipe,
-        "apt install libvulkan1; micromamba create -p DIR -c conda-forge mesa-lavapipe; "
-        "export SKDEPLOY_LAVAPIPE=DIR",
-    ),
+    "armhf-libraries": ((UNPACKED / "armhf").exists, _INSTALL),
+    "i386-lavapipe": ((UNPACKED / "i386").exists, _INSTALL),
+    "lavapipe": (find_lavapipe, _GET_LAVAPIPE),
     "mount-namespace": (_can_mount, "run as a user who may `unshare --map-root-user --mount`"),
     "nss-wrapper": (find_nss_wrapper, f"apt install {_SERVER_TOOLS}"),
+    "recent-lavapipe": (_has_recent_lavapipe, _GET_LAVAPIPE),
+    "validation-layer": (find_validation_layer, "apt install vulkan-validationlayers"),
+    "vulkan-headers": ((VULKAN_HEADERS / "vulkan_core.h").exists, "apt install libvulkan-dev"),
 }
 _PACKAGES = {
     "dropbear": f"dropbear-bin {_SERVER_TOOLS}",

@@ -80,17 +80,23 @@ def test_wrong_logits_stop_a_run_and_fail_verify(miscomputing, tmp_path):
 
 
 def test_the_self_test_alone_catches_valhall4_on_subgroup_8(monkeypatch, tmp_path):
-    """IREE's own sums give wrong results there, and exit with 0. Our kernels refuse to load."""
-    need("lavapipe")
+    """IREE's own sums give wrong results there, and exit with 0. Our runtime refuses to start."""
+    need("recent-lavapipe")
     matrix = weight("matrix", np.random.RandomState(0).standard_normal((32, 512)).astype("f4"))
     graph = trace(lambda x: ops.linear(x, matrix), TensorType([1, 512]))
     bundle = build_functions({"f": graph}, "valhall4", kernels=False, output=tmp_path / "bundle")
-    with connect(bundle, "emulator", check=False) as deployment:
-        self_test(deployment)
+    for runner in ("iree", None):
+        with connect(bundle, "emulator", runner=runner, check=False) as deployment:
+            self_test(deployment)
     monkeypatch.setenv("LP_NATIVE_VECTOR_WIDTH", "256")
     with (
-        connect(bundle, "emulator", check=False) as deployment,
+        connect(bundle, "emulator", runner="iree", check=False) as deployment,
         pytest.raises(SelfTestError, match="needs subgroup size 16"),
+    ):
+        self_test(deployment)
+    with (
+        pytest.raises(SkdeployError, match=r"requires subgroup size 16, and .* has 8"),
+        connect(bundle, "emulator", check=False) as deployment,
     ):
         self_test(deployment)
 

@@ -1,0 +1,103 @@
+"""A board with a modelled Mali, over SSH."""
+
+import json
+import shlex
+from pathlib import Path
+
+import pytest
+from platformdirs import user_cache_path
+
+from skdeploy.deploy import SelfTestError, SkdeployError, connect, doctor, generate, push
+from tests.support import checkpoints
+from tests.support.bundles import tiny_bundle
+from tests.support.command import skdeploy
+from tests.support.mali import NAME, failing, logged, mali
+
+
+class MaliBoard:
+    def __init__(self, board):
+        self.board, self.device, self.log = board, board.device, board.folder / "mali.log"
+        self.configure()
+
+    def configure(self, **settings):
+        """Sets up the layer for later logins, with an empty log."""
+        self.log.write_text("")
+        # Mesa's own cache is shared with the other tests, which saves compiling each shader again.
+        shared = {"MESA_SHADER_CACHE_DIR": str(user_cache_path()), "XDG_RUNTIME_DIR": "/dev/shm"}
+        environment = mali(LOG=self.log, **settings) | shared
+        lines = (f"export {name}={shlex.quote(value)}\n" for name, value in environment.items())
+        self.board.profile.write_text("".join(lines))
+
+
+@pytest.fixture
+def board(new_board):
+    return MaliBoard(new_board("openssh"))
+
+
+@pytest.fixture
+def bundle():
+    return tiny_bundle(board="valhall4")
+
+
+def test_smollm2_streams_after_the_three_bare_commands(board):
+    """These are the tokens of transformers, which test_families.py requires of the host."""
+    case = checkpoints.reference("smollm2")[0]
+    Path("skdeploy.toml").write_text(f'device = "{board.device}"\nmax_tokens = 4\n')
+    skdeploy("build", "--board", "valhall4")
+    skdeploy("push")
+    board.configure()
+    lines = skdeploy("run", case.prompt, "--stream", "--json").stdout.splitlines()
+    *tokens, result = map(json.loads, lines)
+    assert (len(tokens), result["token_ids"]) == (4, case.token_ids[:4])
+    assert set(logged(board.log, "CreateDevice")) == {NAME}
+    # The self test of the push has compiled the shaders.
+    [given] = set(logged(board.log, "CreatePipelineCache"))
+    assert given.startswith("shaders of")
+
+
+def test_irees_runner_fails_and_the_memory_is_blamed(board, bundle):
+    with pytest.raises(SelfTestError, match=f"This is the cause: {NAME} .*cached but not coherent"):
+        push(bundle, board.device, runner="iree")
+    assert "1" in logged(board.log, "AllocateMemory")
+    assert not push(bundle, board.device).warnings
+
+
+def test_doctor_passes_our_runner_and_blames_the_memory_for_irees(board):
+    ours = doctor(board.device, board="valhall4")
+    assert ours.runner_accepts_modules and not ours.problems
+    assert [(x.name, x.memory_types) for x in ours.vulkan] == [(NAME, (0x7, 0xB, 0x11))]
+    assert ours.recommended_gpu == "valhall4"
+    theirs = doctor(board.device, board="valhall4", runner="iree")
+    [fatal] = [problem for problem in theirs.problems if problem.fatal]
+    assert f"This is the cause: {NAME} has memory that is cached but not coherent" in str(fatal)
+
+
+def test_a_push_to_a_driver_that_cannot_serve_says_what_to_do(board, bundle):
+    quantised = tiny_bundle("qwen3", "valhall4", "q8")
+    for refused, settings, message in [
+        (quantised, {"LACKS": "shaderIntegerDotProduct"}, "lacks shaderIntegerDot.*--weights f16"),
+        (bundle, {"MINOR": 1, "LACKS": "VK_KHR_spirv_1_4"}, "offers Vulkan 1.1.*Update the driver"),
+        (bundle, {"minStorageBufferOffsetAlignment": 256}, "multiples of 256.*for the CPU"),
+        (bundle, {"maxStorageBufferRange": 4096}, "gpu.max_binding_bytes.*is 4096"),
+        (bundle, {"maxComputeSharedMemorySize": 64}, "for the CPU.*maxComputeSharedMemorySize"),
+    ]:
+        board.configure(**settings)
+        with pytest.raises(SkdeployError, match=f"(?s){message}"):
+            push(refused, board.device)
+    board.configure(MINOR=1, LACKS="shaderIntegerDotProduct")
+    assert push(bundle, board.device).previous is None
+
+
+def test_a_gpu_that_fails_later_is_explained(board, bundle):
+    push(bundle, board.device)
+    for fault, message in [
+        (failing("QueueSubmit", "lost"), "the GPU stopped working.*was lost"),
+        (failing("WaitForFences", "timeout"), "the GPU stopped working.*hangs"),
+        (failing("AllocateMemory", "memory"), "it ran out of memory"),
+    ]:
+        board.configure(FAIL=fault)
+        with (
+            pytest.raises(SkdeployError, match=f"(?s){message}"),
+            connect(bundle, board.device) as deployment,
+        ):
+            generate(deployment, "Hello", max_tokens=2)
