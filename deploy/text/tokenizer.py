@@ -110,7 +110,7 @@ class Tokenizer:
         seams = []
         for index, token_id in enumerate(ids):
             if content := self._seam_tokens.get(token_id):
-                start, end = encoding.token_to_chars(index)
+                start, end = encoding.token_to_chars(index) or (0, 0)
                 if text[start:end] == content:
                     seams.append(Seam(start, index))
         return ids, seams
