@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from platformdirs import user_cache_path
 
-from skdeploy.deploy import SelfTestError, SkdeployError, connect, doctor, generate, push
+from skdeploy.deploy import SkdeployError, build, connect, doctor, generate, push
 from tests.support import checkpoints
 from tests.support.bundles import tiny_bundle
 from tests.support.command import skdeploy
@@ -39,16 +39,20 @@ def bundle():
     return tiny_bundle(board="valhall4")
 
 
-def test_smollm2_streams_after_the_three_bare_commands(board):
-    """These are the tokens of transformers, which test_families.py requires of the host."""
-    case = checkpoints.reference("smollm2")[0]
-    Path("skdeploy.toml").write_text(f'device = "{board.device}"\nmax_tokens = 4\n')
+def test_smollm2_streams_the_hosts_tokens_after_the_three_bare_commands(board, tmp_path):
+    # The answer has no near tie, which the two targets' roundings could settle differently.
+    prompt, count = "What is the capital of France?", 6
+    with connect(build(checkpoints.SMOLLM2, output=tmp_path / "host")) as host:
+        expected = generate(host, prompt, max_tokens=count)
+    assert expected.text == "The capital of France is Paris"
+
+    Path("skdeploy.toml").write_text(f'device = "{board.device}"\nmax_tokens = {count}\n')
     skdeploy("build", "--board", "valhall4")
     skdeploy("push")
     board.configure()
-    lines = skdeploy("run", case.prompt, "--stream", "--json").stdout.splitlines()
+    lines = skdeploy("run", prompt, "--stream", "--json").stdout.splitlines()
     *tokens, result = map(json.loads, lines)
-    assert (len(tokens), result["token_ids"]) == (4, case.token_ids[:4])
+    assert (len(tokens), result["token_ids"]) == (count, list(expected.token_ids))
     assert set(logged(board.log, "CreateDevice")) == {NAME}
     # The self test of the push has compiled the shaders.
     [given] = set(logged(board.log, "CreatePipelineCache"))
@@ -56,7 +60,7 @@ def test_smollm2_streams_after_the_three_bare_commands(board):
 
 
 def test_irees_runner_fails_and_the_memory_is_blamed(board, bundle):
-    with pytest.raises(SelfTestError, match=f"This is the cause: {NAME} .*cached but not coherent"):
+    with pytest.raises(SkdeployError, match=f"This is the cause: {NAME} .*cached but not coherent"):
         push(bundle, board.device, runner="iree")
     assert "1" in logged(board.log, "AllocateMemory")
     assert not push(bundle, board.device).warnings
