@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from skdeploy.boards.protocol import GENERATE, Request
-from skdeploy.boards.speech_protocol import TRANSCRIBE, Resume, encode_request
+from skdeploy.boards.speech_protocol import TRANSCRIBE, encode_request
 from skdeploy.deploy.bundles.bundle import MODULE, PARAMETERS
 from tests.support import checkpoints
 from tests.support import speech_checkpoints as speech
@@ -59,9 +59,7 @@ def check_language_model(bundle, family, target):
 )
 def test_speech_model(family, target, weights):
     bundle, case = tiny_bundle(family, target, weights), speech.reference(family)[0]
-    words = encode_request(
-        request_for(case["prompt_ids"]), speech.babble(case["samples"]), Resume()
-    )
+    words = encode_request(request_for(case["prompt_ids"]), speech.babble(case["samples"]))
     state = [np.zeros((1, width), np.float32) for width in bundle.manifest.details["state_widths"]]
     [logits] = run_module(bundle.folder / MODULE, TRANSCRIBE, [words, *state], target, only=[0])
     expected = case["logits"][0]
