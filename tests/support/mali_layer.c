@@ -201,6 +201,11 @@ static VkResult AllocateMemory(VkDevice device, const VkMemoryAllocateInfo *info
   real.memoryTypeIndex = 0;
   VkResult result = DEVICE(AllocateMemory)(device, &real, callbacks, out);
   if (result != VK_SUCCESS || info->memoryTypeIndex != CACHED_TYPE) return result;
+  // Pages come zeroed from a kernel, but not from every lavapipe, and a stale read would vary.
+  void *pages;
+  if (DEVICE(MapMemory)(device, *out, 0, VK_WHOLE_SIZE, 0, &pages) != VK_SUCCESS) abort();
+  memset(pages, 0, info->allocationSize);
+  DEVICE(UnmapMemory)(device, *out);
   Cached *cached = calloc(1, sizeof *cached + info->allocationSize);
   pthread_mutex_lock(&cached_lock);
   *cached = (Cached){.next = all_cached, .memory = *out, .size = info->allocationSize};
