@@ -101,6 +101,8 @@ class _Matcher:
         kernels, operands = self._kernels, y.node.operands
         if is_composite(y, layers.GREEDY) and _is_rows(operands[0]) and y.shape == (1,):
             return _Match(operands, lambda new: kernels.greedy(new(operands[0])))
+        if y.node.primitive == p.Gather(1) and _is_rows(operands[0]):
+            return _Match(operands, lambda new: kernels.take_rows(*map(new, operands)))
         if not _is_rows(y):
             return None
         if is_composite(y, layers.EMBED) and (table := as_matrix(operands[1])):

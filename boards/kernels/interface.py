@@ -102,6 +102,9 @@ class KernelSet(Protocol):
     def embed(self, ids: Tensor, table: Parameter) -> Tensor | None:
         """Rows of `table`, read from the same packed weight as a projection by `table` alone."""
 
+    def take_rows(self, x: Tensor, indices: Tensor) -> Tensor | None:
+        """`ops.take(x, indices)`"""
+
     def norm(self, x: Tensor, norm: Norm, residual: Tensor | None) -> Tensor | None:
         """`residual + norm(x)`"""
 

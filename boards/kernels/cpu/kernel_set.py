@@ -94,6 +94,9 @@ class CpuKernels:
         result = {"y": TensorType([tokens, width])}
         return Embed(format, rows, Row(width)).launch(operands, result, tokens=tokens)[0]
 
+    def take_rows(self, x: Tensor, indices: Tensor) -> None:
+        return None
+
     def norm(self, x: Tensor, norm: Norm, residual: Tensor | None) -> Tensor:
         row, operands = _row(x, norm)
         operands["residual"] = residual

@@ -1,5 +1,6 @@
 """Which shaders compute each fused operation, and on which tensors."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -15,8 +16,8 @@ from .cache import Cache, WriteHeads
 from .formats import Format
 from .greedy import BestOfAll, BestOfRuns
 from .project import TILE_TOKENS, Embed, Encode, MatrixProduct, MatrixVector, Output
-from .rows import Input, Normalize
-from .shader import MOST_THREADS, SHARED_BYTES, TEAM, Shader
+from .rows import Input, Normalize, TakeRows
+from .shader import MOST_THREADS, MOST_WORKGROUPS, SHARED_BYTES, TEAM, Shader
 from .tiles import Shard, shards
 
 Operands = Mapping[str, Tensor | None]
@@ -94,6 +95,17 @@ class VulkanKernels:
             ids.shape[0],
             width,
         )
+
+    def take_rows(self, x: Tensor, indices: Tensor) -> Tensor | None:
+        """IREE's gather takes a thread for each value, which may be more than a dispatch has."""
+        if x.shape.dynamic_axes or indices.shape.dynamic_axes:
+            return None
+        (rows, width), count = x.shape.static(), math.prod(indices.shape.static())
+        if count * width <= MOST_WORKGROUPS * self.subgroup:
+            return None
+        result = {"y": TensorType([*indices.shape, width])}
+        take = TakeRows(self.subgroup, rows, width, count)
+        return take.launch({"x": x, "indices": indices}, result)[0]
 
     def norm(self, x: Tensor, norm: Norm, residual: Tensor | None) -> Tensor:
         rows, inputs = _input(x, norm)

@@ -6,7 +6,21 @@ from typing import Literal
 
 from ..builder import Binding, Var, loop, when
 from ..launch import Extents, Memory
-from ..values import F32, Index, Operand, Value, const, fma, math, minimum, select, vector
+from ..values import (
+    F32,
+    I32,
+    INDEX,
+    Index,
+    Operand,
+    Value,
+    const,
+    fma,
+    math,
+    maximum,
+    minimum,
+    select,
+    vector,
+)
 from .shader import TEAM, Shader, across_lanes, thread_id, view
 
 
@@ -109,3 +123,23 @@ class Normalize(Shader):
                 if "residual" in memory:
                     values += Rows(memory["residual"], width).load(token, quad)
                 Rows(memory["y"], width).store(token, quad, values)
+
+
+@dataclass(frozen=True)
+class TakeRows(Shader):
+    """Copies the row of `x` that each of `count` indices names. They are clamped into range."""
+
+    rows: int
+    width: int
+    count: int
+
+    def grid(self, extents: Extents) -> list[Index]:
+        return [self.count]
+
+    def run(self, memory: Memory, extents: Extents) -> None:
+        x, y = Rows(memory["x"], self.width), Rows(memory["y"], self.width)
+        for place in self.tasks(0, extents):
+            given = view(memory["indices"], I32).load(place)
+            row = minimum(maximum(given, 0), self.rows - 1).to(INDEX)
+            for quad in loop(thread_id(), quad_count(self.width), self.threads):
+                y.store(place, quad, x.load(row, quad))

@@ -17,7 +17,9 @@ from skdeploy.boards.profile import load_profile
 from skdeploy.boards.protocol import GENERATE, Request
 from skdeploy.deploy.bundles.bundle import MODULE
 from skdeploy.export import TensorType, ops, trace
+from skdeploy.export.evaluation import evaluate
 from skdeploy.export.quantize import WeightPlan
+from skdeploy.export.tensor import weight
 from tests.boards.runtime.programs import refused
 from tests.boards.runtime.test_models import request_flags, tokens_of
 from tests.support import checkpoints
@@ -339,3 +341,16 @@ def test_it_runs_when_no_cache_can_be_stored(tmp_path):
     assert not cache.files()
     cache.folder.write_text("not a folder")
     assert cache.start() == ["nothing"]
+
+
+def test_a_convolution_of_whispers_size_keeps_to_the_workgroup_limit(tmp_path):
+    random = np.random.default_rng(0)
+    x, filters = (random.standard_normal(shape, np.float32) for shape in [(3000, 770), (2, 770, 3)])
+    filters = weight("filters", filters)
+    graph = trace(lambda x: ops.conv1d(x, filters, stride=2, padding=1), TensorType(x.shape))
+    module = compile_graphs({"f": graph}, WeightPlan("f32"), load_profile("valhall4"), tmp_path)
+    np.save(tmp_path / "x.npy", x)
+    flags = [f"--module={module.module}", "--function=f", f"--input=@{tmp_path}/x.npy"]
+    done = run([vulkan_runner(), *flags, f"--output=@{tmp_path}/y.npy"], mali())
+    assert done.returncode == 0, done.stderr
+    np.testing.assert_allclose(np.load(tmp_path / "y.npy"), evaluate(graph, x)[0], atol=1e-3)

@@ -213,7 +213,8 @@ static void add_dispatch(Vulkan *vulkan, const Command *dispatch) {
   const VkPhysicalDeviceProperties *properties = &vulkan->gpu->properties;
   if (dispatch->constant_count != pipeline->constant_count)
     damaged(vulkan->device.trap, "a dispatch does not match its kernel");
-  for (int axis = 0; axis < 3; axis++)
+  // IREE ignores this limit, and lavapipe has none in truth.
+  for (int axis = 0; axis < 3 && !is_software(vulkan->gpu); axis++)
     if (counts[axis] > properties->limits.maxComputeWorkGroupCount[axis])
       fail(vulkan->device.trap, SKD_UNSUPPORTED,
            "%s cannot run the module: its maxComputeWorkGroupCount is under %" PRIu32,
