@@ -33,6 +33,8 @@ _DEVICE_SUFFIXES = (".vmfb", ".irpa")
 _REBUILD = "Run `skdeploy build` again, or copy the bundle again."
 _ALWAYS_HASHED_BYTES = 8 << 20
 _CLOCK_STEP_NS = 2_000_000_000
+_GPU_DRIVER_BYTES = 190_000_000
+"""A Vulkan driver, its compiler and the compiled shaders: what lavapipe takes, and a margin."""
 
 
 class FileEntry(BaseModel):
@@ -118,7 +120,8 @@ class Manifest(BaseModel):
     def memory_bytes(self, positions: int = 0) -> int:
         """The memory that the module needs with this many positions in its cache."""
         cache = self.cache_fixed_bytes + positions * self.cache_bytes_per_position
-        return self.device_bytes + self.scratch_bytes + cache
+        driver = _GPU_DRIVER_BYTES if self.profile.gpu else 0
+        return self.device_bytes + self.scratch_bytes + cache + driver
 
     def write(self, folder: Path) -> None:
         """Store the manifest in `folder`, with its id."""
