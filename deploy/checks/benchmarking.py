@@ -58,7 +58,10 @@ def bench(
     threads: int | None = None,
     progress: Progress = silent,
 ) -> Benchmark:
-    """Time any bundle. A language model gets a prompt of each depth, then `tokens` decode steps."""
+    """Time any bundle. A language model gets a prompt of each depth, then `tokens` decode steps.
+
+    It restarts the runtime, which ends any other request that the deployment is running.
+    """
     manifest = deployment.bundle.manifest
     if manifest.kind != "language" and (depths or tokens is not None):
         raise SkdeployError(

@@ -2,13 +2,11 @@
 
 import hashlib
 from collections.abc import Callable
-from contextlib import suppress
 from shlex import join, quote
 
 from ...boards.checks import check_cpu, check_memory, refuse
 from ...boards.drivers import DUMP_DEVICES, VulkanDevice, parse_vulkan_devices
 from ...boards.gpu_checks import check_gpu
-from ...export.errors import SkdeployError
 from ...export.progress import Progress, silent
 from ..transport import Transport
 from .deployment import Deployment
@@ -23,20 +21,22 @@ class Check:
     """The check of one deployment.
 
     Making it queues its questions to the device, so that they share the caller's next round trip.
+    With `again`, earlier passes count for nothing, even if this test is then cut short.
     """
 
-    def __init__(self, deployment: Deployment) -> None:
+    def __init__(self, deployment: Deployment, *, again: bool = False) -> None:
         self._deployment, transport = deployment, deployment.transport
         self._record = quote(f"{deployment.cache_dir}/checked")
         has_gpu = deployment.bundle.manifest.profile.gpu
         self._devices = ask_vulkan_devices(transport, deployment.runner) if has_gpu else tuple
         # A runner of the user's may be replaced under the same name; its size and date then change.
         self._history = transport.ask(
-            f'echo "$(ls -lnL {quote(deployment.runner)})"; cat {self._record} 2>/dev/null; true'
+            f'echo "$(ls -lnL {quote(deployment.runner)})"; '
+            f"{'rm -f' if again else 'cat'} {self._record} 2>/dev/null; true"
         )
 
-    def run(self, *, again: bool = False, progress: Progress = silent) -> None:
-        """Tests the known answer once for each bundle, runner, CPU and driver, unless `again`.
+    def run(self, *, progress: Progress = silent) -> None:
+        """Tests the known answer once for each bundle, runner, CPU and driver.
 
         The command that records a pass is left in the transport's queue.
         """
@@ -54,18 +54,12 @@ class Check:
         )
         key = hashlib.sha256(repr((setup, runner)).encode()).hexdigest()
         passed = list(filter(str.isalnum, listed.split()))
-        if key in passed and not again:
+        if key in passed:
             return
-        others = [other for other in passed[-_REMEMBERED_CHECKS:] if other != key]
         progress(f"Testing a known answer on {transport.name}", 0, 0)
-        try:
-            self_test(deployment)
-        except SkdeployError:
-            # The next run must not go by an earlier pass.
-            with suppress(SkdeployError):
-                self._remember(others)()
-            raise
-        self._remember([*others, key])
+        self_test(deployment)
+        keys, folder = join([*passed[-_REMEMBERED_CHECKS:], key]), quote(deployment.cache_dir)
+        transport.ask(f"mkdir -p {folder} && echo {keys} >{self._record}")
 
     def _refuse_unfit(self, devices: tuple[VulkanDevice, ...]) -> None:
         deployment = self._deployment
@@ -81,16 +75,13 @@ class Check:
         refuse(problems, transport.name, advice=_ELSEWHERE if transport.name == "local" else "")
         deployment.warnings = problems
 
-    def _remember(self, keys: list[str]) -> Callable[[], str]:
-        folder = quote(self._deployment.cache_dir)
-        return self._deployment.transport.ask(
-            f"mkdir -p {folder} && echo {join(keys)} >{self._record}"
-        )
-
 
 def ask_vulkan_devices(transport: Transport, runner: str) -> Callable[[], tuple[VulkanDevice, ...]]:
     dump = transport.program_line([runner, DUMP_DEVICES])
-    answer = transport.ask(f"{dump} 2>&1; printf '\\n%s' $?")
+    # A stored runner that has changed since it was hashed may hang. Its own check reports it.
+    marker = quote(f"{runner}.skdeploy")
+    is_suspect = f"[ -e {marker} ] && [ {quote(runner)} -nt {marker} ]"
+    answer = transport.ask(f"{is_suspect} || {dump} 2>&1; printf '\\n%s' $?")
 
     def devices() -> tuple[VulkanDevice, ...]:
         output, _, status = answer().rpartition("\n")

@@ -3,7 +3,9 @@
 import io
 import itertools
 import secrets
+import sys
 import threading
+import weakref
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -19,6 +21,7 @@ from ...export.errors import SkdeployError
 from ..bundles.bundle import MANIFEST, MODULE, PARAMETERS, Bundle, read_manifest
 from ..transport import LocalTransport, Transport
 from ..transport.base import Closing
+from .failures import RunnerError
 from .invocation import Invocation
 from .runners import device_flags
 from .runtime import PROTOCOL_VERSION, Runtime
@@ -45,6 +48,7 @@ class Deployment(Closing):
     def __post_init__(self) -> None:
         self._runtime: Runtime | None = None
         self._runtime_lock = threading.Lock()
+        self._is_closed = False
         self._session_numbers = itertools.count(1)
         self._manifest_stamp: tuple[int, int] | None = None
 
@@ -57,11 +61,14 @@ class Deployment(Closing):
         """The resident process. It starts on first use, and again if it has died or was ended."""
         self._refuse_if_rebuilt()
         with self._runtime_lock:
+            if self._is_closed:
+                raise RunnerError(f"The connection to {self.transport.name} was closed.")
             if self._runtime and self._runtime.has_ended:
                 self._runtime.close()
                 self._runtime = None
             if self._runtime is None:
                 self._runtime = Runtime(self.transport, self._runtime_command(), self.folder)
+                weakref.finalize(self, self._runtime.abandon)
             return self._runtime
 
     def end_runtime(self) -> None:
@@ -133,11 +140,18 @@ class Deployment(Closing):
                 invocation.wait()
             return [np.load(io.BytesIO(self.read(path))) for path in outputs]
         finally:
-            with suppress(SkdeployError):
-                self.transport.run(join(["rm", "-f", *inputs, *outputs]))
+            self.discard([*inputs, *outputs])
+
+    def discard(self, paths: Sequence[str]) -> None:
+        """Removes files from `scratch_dir`. After Ctrl-C that waits for the next command."""
+        removal = self.transport.ask(join(["rm", "-f", *paths]))
+        if not isinstance(sys.exception(), KeyboardInterrupt):
+            with suppress(SkdeployError):  # The folder goes with the connection anyway.
+                removal()
 
     def close(self) -> None:
-        # The transport first: it ends every process at once, even one in the midst of a long step.
+        self._is_closed = True
+        # The transport first: on a board it ends every process at once, even in a long step.
         self.transport.close()
         self.end_runtime()
 

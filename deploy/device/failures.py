@@ -23,15 +23,16 @@ _BY_MESSAGE = (
         r"step entry version mismatch|protocol version mismatch",
         "it and the bundle come from different versions of skdeploy. Build and push again.",
     ),
+    (r"which this runner lacks", "the module needs more of IREE than it has. Try --runner iree."),
     (
-        r"version mismatch|signature mismatch|bytecode version|which this runner lacks"
+        r"version mismatch|signature mismatch|bytecode version"
         r"|required import|no function `.*` exported by|[Uu]nknown flag|not recognized"
         r"|required module features",
         f"it is of another version than the compiler that built the bundle. {_DEFAULT_RUNNER}",
     ),
     (
         r"No space left",
-        "its disk or /dev/shm is full. Free some space, or use a shorter conversation.",
+        "its disk or /dev/shm is full. Free some space.",
     ),
     (
         r"RESOURCE_EXHAUSTED|OUT_OF_(DEVICE|HOST)_MEMORY|out of memory|[Cc]annot allocate memory"

@@ -7,8 +7,6 @@ requests, so each computes its whole prompt and hears its whole audio.
 import io
 import secrets
 from collections.abc import Generator, Iterator
-from contextlib import suppress
-from shlex import quote
 
 import numpy as np
 
@@ -40,8 +38,7 @@ class OneShot:
             tokens = list(self._tokens(request, samples, f"@{path}"))
             logits = np.load(io.BytesIO(self._deployment.read(path)))
         finally:
-            with suppress(SkdeployError):  # The scratch folder goes with the connection anyway.
-                self._deployment.transport.run(f"rm -f {quote(path)}")
+            self._deployment.discard([path])
         for index, token in enumerate(tokens):
             yield Step(token, 0, logits[index] if index < request.logit_rows else None)
 

@@ -49,10 +49,16 @@ def pick_runner(
     libc = linkable_libc(facts)
     # On this computer, linking to its C library saves the minute that compiling musl takes.
     is_native = isinstance(transport, LocalTransport) and not transport.launcher
-    if libc and (profile.gpu or is_native):
-        return Runner(portable_runner(arch, libc=libc, progress=progress), PROTOCOL_VERSION)
-    if not profile.gpu:
-        return Runner(portable_runner(arch, progress=progress), PROTOCOL_VERSION)
+    if libc or not profile.gpu:
+        linked = libc if profile.gpu or is_native else None
+        try:
+            return Runner(portable_runner(arch, libc=linked, progress=progress), PROTOCOL_VERSION)
+        except OSError as error:
+            if is_native and not choice:  # IREE's is installed, and so needs no cache folder.
+                return Runner(iree_runner(arch))
+            raise SkdeployError(
+                f"The runtime cannot be built: {error}. Set XDG_CACHE_HOME to a writable folder."
+            ) from error
     if facts.own_runner and not choice:
         return Runner(facts.own_runner)
     raise SkdeployError(

@@ -4,6 +4,7 @@ docs/runner.md defines the protocol.
 """
 
 import itertools
+import os
 import struct
 import threading
 from collections.abc import Generator, Sequence
@@ -72,6 +73,7 @@ class Runtime(Closing):
         self._waiting: dict[int, SimpleQueue[tuple[int, bytes] | None]] = {}
         self._failure: SkdeployError | None = None
         self._is_closed = False
+        self._owner = os.getpid()
         # The shell stays, to tell by which signal the program died.
         line = f"ulimit -c 0 2>/dev/null; cd {quote(folder)} && {transport.program_line(command)}"
         self._process = transport.start(f"{line}\nexit")
@@ -83,7 +85,8 @@ class Runtime(Closing):
 
     @property
     def has_ended(self) -> bool:
-        return self._failure is not None
+        """A forked child has none of the threads that serve it, and so needs one of its own."""
+        return self._failure is not None or self._owner != os.getpid()
 
     def run(
         self,
@@ -123,8 +126,15 @@ class Runtime(Closing):
     def close_session(self, session: int) -> None:
         self._send(_CLOSE, session, 0)
 
+    def abandon(self) -> None:
+        """Lets the process end without waiting for it, as is safe in the garbage collector."""
+        self._is_closed = True
+        self._outbox.put(b"")
+
     def close(self) -> None:
         """Ends the process, and waits a little so that whatever runs next finds its memory free."""
+        if self._owner != os.getpid():
+            return
         self._is_closed = True
         self._process.close_input()
         self._reader.join(_SECONDS_TO_END)
@@ -138,6 +148,8 @@ class Runtime(Closing):
         with suppress(OSError, ValueError):  # Closing takes its pipe away.
             while (message := self._outbox.get()) and self._process.send(message):
                 pass
+            if self._is_closed:
+                self._process.close_input()
 
     def _read(self) -> None:
         failure: SkdeployError = RunnerError(f"The connection to {self._device} was closed.")
@@ -166,7 +178,8 @@ class Runtime(Closing):
             while len(unread) >= _HEADER.size:
                 kind, _, number, size = _HEADER.unpack_from(unread)
                 if not _READY <= kind <= _FAILED:
-                    raise RunnerError(f"The runtime on {self._device} broke its protocol.")
+                    found = bytes(unread[:60])
+                    raise RunnerError(f"skd on {self._device} broke its protocol: {found!r}")
                 if len(unread) < (end := _HEADER.size + size):
                     break
                 body = bytes(unread[_HEADER.size : end])
@@ -181,6 +194,7 @@ class Runtime(Closing):
 def _encode_start(
     request: Request, reuse: Reuse | None, audio: Audio | None, threads: int | None
 ) -> bytes:
+    assert not (request.past or request.save_state), "only `generate` takes and gives a state"
     flags = _IGNORE_STOPS * request.ignore_stops | _PREFILL_ONLY * (request.max_tokens == 0)
     flags |= _NO_REUSE * (reuse is None)
     reuse = reuse or Reuse()

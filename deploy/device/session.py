@@ -1,7 +1,8 @@
 """Token ids in, token ids out: requests to a model on a device, by whichever way it can run."""
 
 import re
-from collections.abc import Generator, Iterable, Sequence
+import weakref
+from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import closing
 
 import numpy as np
@@ -30,6 +31,7 @@ class Session(Closing):
         self._one_shot = OneShot(deployment, threads, measure_memory)
         self._number = deployment.new_session_number()
         self._runtime: Runtime | None = None
+        self._free: Callable[[], object] = lambda: None
 
     def run(
         self, request: Request, *, reuse: Reuse | None = None, audio: Audio | None = None
@@ -57,9 +59,8 @@ class Session(Closing):
         return int(found[1]) * 1024 if found else None
 
     def close(self) -> None:
-        runtime, self._runtime = self._runtime, None
-        if runtime:
-            runtime.close_session(self._number)
+        self._runtime = None
+        self._free()
 
     def _steps(
         self, request: Request, reuse: Reuse | None, audio: Audio | None
@@ -67,9 +68,12 @@ class Session(Closing):
         if not self._deployment.is_resident:
             return self._one_shot.run(request, audio.samples if audio else None)
         runtime = self._deployment.runtime()
-        if audio and runtime is not self._runtime:  # A new process has heard nothing.
-            audio = Audio(audio.samples)
-        self._runtime = runtime
+        if runtime is not self._runtime:
+            self.close()
+            # A chat that is dropped unclosed must not hold its session for ever.
+            self._free = weakref.finalize(self, runtime.close_session, self._number)
+            self._runtime = runtime
+            audio = audio and Audio(audio.samples)  # A new process has heard nothing.
         return runtime.run(self._number, request, reuse, audio, self._threads)
 
 

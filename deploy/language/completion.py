@@ -25,7 +25,7 @@ def stream(
     """The greedy reply to a prompt, token by token. The device starts at the first one asked for.
 
     The system prompt and tools are computed once and kept on the device for later runs, in at
-    most `prefix_cache_mb` of its disk; 0 turns that off.
+    most `prefix_cache_mb` of its disk; with 0 they are kept only in memory.
     """
     prompter, tools = prompter_of(deployment.bundle), check_tools(tools)
     ids = prompter.ids(prompt, system=system, tools=tools, raw=raw)

@@ -78,7 +78,7 @@ def rollback(
             )
         facts = gather_facts(transport.run, store.root)
         deployment = deploy_release(store, previous, fetch_bundle(store, previous), facts)
-        Check(deployment).run(again=True, progress=progress)
+        Check(deployment, again=True).run(progress=progress)
         # Its files stay until the next push, so pushing the same bundle again copies nothing.
         index.releases[kind].remove(live)
         index.rolled_back.setdefault(kind, []).append(live.id)

@@ -109,7 +109,7 @@ def _check_in_place(
     bundle: Bundle, device: str, runner: str | None, progress: Progress
 ) -> PushResult:
     with connect(bundle, device, runner=runner, check=False, progress=progress) as deployment:
-        Check(deployment).run(again=True, progress=progress)
+        Check(deployment, again=True).run(progress=progress)
         deployment.transport.flush()
         return PushResult(device, bundle.id, warnings=tuple(deployment.warnings))
 
@@ -129,11 +129,11 @@ def _push(store: Store, bundle: Bundle, choice: str | None, progress: Progress) 
     deployment = deploy_release(store, release, bundle, facts)
     is_locked = store.ask_lock()
     asked = store.ask_index(), store.ask_states(list(sources), "full")
-    check = Check(deployment)
+    check = Check(deployment, again=True)
     if not is_locked():
         store.lock()
         asked = store.ask_index(), store.ask_states(list(sources), "full")
-        check = Check(deployment)
+        check = Check(deployment, again=True)
     index, states = asked[0](), asked[1]()
     offsets = {
         file: uploaded if uploaded <= file.size else 0
@@ -144,9 +144,9 @@ def _push(store: Store, bundle: Bundle, choice: str | None, progress: Progress) 
     sent_bytes = _upload(store, sources, offsets, progress)
 
     if offsets:  # Its runner may not have been there to answer.
-        check = Check(deployment)
+        check = Check(deployment, again=True)
     try:
-        check.run(again=True, progress=progress)
+        check.run(progress=progress)
     except SkdeployError as error:
         raise type(error)(f"{error}\nThe release did not go live.") from error
     earlier = [old for old in index.releases.get(release.kind, []) if old.id != release.id]

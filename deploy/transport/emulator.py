@@ -10,7 +10,10 @@ from pathlib import Path
 
 from ...boards.features import host_arch
 from ...boards.profile import Profile
+from ...boards.runtime.portable import portable_runner
+from ...boards.runtime.upstream import iree_runner
 from ...export.errors import SkdeployError
+from ...export.progress import Progress, silent
 from .local import LocalTransport
 
 _QEMU = {"armv7": "qemu-arm", "aarch64": "qemu-aarch64", "x86_64": "qemu-x86_64"}
@@ -86,3 +89,9 @@ class EmulatorTransport(LocalTransport):
             self.environment = _lavapipe_environment(profile.gpu.subgroup_size)
         elif profile.arch != host_arch() or os.environ.get("QEMU_CPU"):
             self.launcher = _qemu_launcher(profile)
+
+    def runner(self, *, progress: Progress = silent) -> Path:
+        """Returns a runner that `launcher` can start: IREE's, if its libraries are here."""
+        has_libraries = self.arch == host_arch() or find_sysroot(self.arch) is not None
+        find = iree_runner if has_libraries and self.arch != "armv7" else portable_runner
+        return find(self.arch, progress=progress)

@@ -8,7 +8,7 @@ free_kb() {
     df -Pk "$1" | { read -r _; read -r _ _ _ free _; echo "${free:-0}"; }
 }
 
-# Prefer RAM, to spare an SD card; but containers give /dev/shm too little for a KV cache.
+# Prefer RAM, to spare an SD card; but containers give /dev/shm too little for large tensors.
 disk=${TMPDIR:-/tmp}
 ram=/dev/shm
 free=$(free_kb $ram)

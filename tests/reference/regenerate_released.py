@@ -18,7 +18,10 @@ from tests.support.servers import client, new_board
 __all__ = ["client", "new_board"]
 
 FOLDER = Path(__file__).with_name("released")
-ARCHIVES = {"language": ["arm32", "valhall4", "skdeploy.json", "tokens.json"], "speech": ["whisper"]}
+ARCHIVES = {
+    "language": ["arm32", "valhall4", "skdeploy.json", "tokens.json"],
+    "speech": ["whisper"],
+}
 
 
 def anonymous(bundle):

@@ -341,6 +341,7 @@ static VkResult CreateInstance(const VkInstanceCreateInfo *info,
       find_link(info->pNext, VK_STRUCTURE_TYPE_LOADER_INSTANCE_CREATE_INFO);
   next_in_instance = link->u.pLayerInfo->pfnNextGetInstanceProcAddr;
   link->u.pLayerInfo = link->u.pLayerInfo->pNext;
+  if (getenv("MALI_BANNER")) puts(getenv("MALI_BANNER")), fflush(stdout);
   PFN_vkCreateInstance create = (PFN_vkCreateInstance)next_in_instance(NULL, "vkCreateInstance");
   VkResult result = create(info, callbacks, out);
   if (result != VK_SUCCESS) return result;

@@ -35,6 +35,7 @@ typedef struct {
   Trap trap;  // for what ends the connection
   int count;
   char **arguments;
+  FILE *answers;
   skd_model *model;
   size_t vocab_size;
   Array slots, body;
@@ -42,10 +43,11 @@ typedef struct {
 
 static void send_message(Connection *connection, Header header, Bytes first, Bytes second) {
   header.size = (uint32_t)(first.size + second.size);
-  fwrite(&header, sizeof header, 1, stdout);
-  fwrite(first.data, 1, first.size, stdout);
-  if (second.size) fwrite(second.data, 1, second.size, stdout);
-  if (fflush(stdout) != 0 || ferror(stdout))
+  FILE *answers = connection->answers;
+  fwrite(&header, sizeof header, 1, answers);
+  fwrite(first.data, 1, first.size, answers);
+  if (second.size) fwrite(second.data, 1, second.size, answers);
+  if (fflush(answers) != 0 || ferror(answers))
     fail(&connection->trap, SKD_INVALID, "cannot answer: %s", strerror(errno));
 }
 
@@ -247,11 +249,19 @@ static void open_named_model(Connection *connection) {
   connection->vocab_size = info.vocab_size;
 }
 
+// A GPU's driver may print a banner, which must not mix with the messages.
+static void keep_stdout_for_answers(Connection *connection) {
+  connection->answers = fdopen(dup(STDOUT_FILENO), "wb");
+  if (!connection->answers || dup2(STDERR_FILENO, STDOUT_FILENO) < 0)
+    fail(&connection->trap, SKD_INVALID, "cannot answer: %s", strerror(errno));
+}
+
 static Device *watched_device;
 
 static void serve(void *context) {
   Connection *connection = context;
   check_options(connection);
+  keep_stdout_for_answers(connection);
   open_named_model(connection);
   watched_device = connection->model->vm.device;
   uint32_t ready[] = {PROTOCOL_VERSION, (uint32_t)getpid()};
@@ -267,6 +277,7 @@ int serve_connection(int count, char **arguments) {
   int status = attempt(&connection.trap, serve, &connection) ? report(connection.trap.message) : 0;
   watched_device = NULL;
   skd_model_close(connection.model);
+  if (connection.answers) fclose(connection.answers);
   free(connection.slots.items);
   free(connection.body.items);
   return status;

@@ -71,12 +71,17 @@ static void print_result(Vm *vm, Value value, int type, uint64_t most_elements) 
   }
 }
 
+// @ replaces the file, and + appends to it.
+static bool names_file(const char *output) { return *output == '@' || *output == '+'; }
+
 static void deliver_results(Vm *vm, const Flags *flags, Bytes types, const Value *results) {
   for (size_t i = 0; i < types.size; i++) {
     const char *output = flags->outputs.count ? flags->outputs.items[i] : "-";
     if (!flags->outputs.count) printf("result[%zu]: ", i);
     if (*output == '-') print_result(vm, results[i], types.data[i], flags->most_printed);
-    if (*output == '@') write_tensor(vm, output + 1, expect(vm, results[i].object, KIND_TENSOR));
+    if (names_file(output))
+      write_tensor(vm, output + 1, *output == '+' ? "ab" : "wb",
+                   expect(vm, results[i].object, KIND_TENSOR));
   }
   if (fflush(stdout) != 0)
     fail(vm->trap, SKD_INVALID, "cannot print the results: %s", strerror(errno));
@@ -92,10 +97,10 @@ static void check_call(Vm *vm, const Flags *flags, Signature signature) {
          signature.results.size, flags->outputs.count);
   for (size_t i = 0; i < flags->outputs.count; i++) {
     const char *output = flags->outputs.items[i];
-    bool is_file = *output == '@' && signature.results.data[i] == 'r';
+    bool is_file = names_file(output) && signature.results.data[i] == 'r';
     if (*output && strcmp(output, "-") != 0 && !is_file)
       fail(vm->trap, SKD_INVALID,
-           "cannot use --output=%s; it takes nothing, -, or @FILE for a tensor", output);
+           "cannot use --output=%s; it takes nothing, -, or @FILE or +FILE for a tensor", output);
   }
 }
 

@@ -87,13 +87,13 @@ static void write_header(Vm *vm, FILE *file, TensorType type) {
   fprintf(file, NPY_MAGIC "%c%c%c%c%-*s\n", 1, 0, padded & 0xff, padded >> 8, padded - 1, header);
 }
 
-void write_tensor(Vm *vm, const char *path, const Tensor *tensor) {
+void write_tensor(Vm *vm, const char *path, const char *mode, const Tensor *tensor) {
   const char *extension = strrchr(path, '.');
   bool is_npy = extension && strcmp(extension, ".npy") == 0;
   const ElementType *element = element_type(vm, tensor->type.element);
   if (is_npy && !element->numpy)
     fail(vm->trap, SKD_INVALID, "%s cannot hold %s; write it to a raw file", path, element->name);
-  FILE *file = open_file(vm, path, "wb");
+  FILE *file = open_file(vm, path, mode);
   if (is_npy) write_header(vm, file, tensor->type);
   Span data = tensor_span(vm, tensor);
   if (fwrite(data.data, 1, data.size, file) < data.size || ferror(file) || fflush(file) != 0)

@@ -16,4 +16,5 @@ Tensor *parse_elements(Vm *vm, const char *text, TensorType type);
 // tensor_files.c
 Tensor *read_raw(Vm *vm, const char *path, TensorType type);
 Tensor *read_npy(Vm *vm, const char *path);
-void write_tensor(Vm *vm, const char *path, const Tensor *tensor);  // .npy by its name, or else raw
+void write_tensor(Vm *vm, const char *path, const char *mode,
+                  const Tensor *tensor);  // .npy by its name, or else raw

@@ -59,6 +59,11 @@ def test_smollm2_streams_the_hosts_tokens_after_the_three_bare_commands(board, t
     assert given.startswith("shaders of")
 
 
+def test_a_drivers_banner_does_not_disturb_the_protocol(board, bundle):
+    board.configure(BANNER="arm_release_ver: g24p0")
+    assert not push(bundle, board.device).warnings
+
+
 def test_irees_runner_fails_and_the_memory_is_blamed(board, bundle):
     with pytest.raises(SkdeployError, match=f"This is the cause: {NAME} .*cached but not coherent"):
         push(bundle, board.device, runner="iree")
