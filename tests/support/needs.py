@@ -1,6 +1,5 @@
 """Skip a test whose emulator or server is missing. CI installs them all, so there it fails."""
 
-import json
 import os
 import shutil
 import subprocess
@@ -35,13 +34,6 @@ def _can_mount():
     return find_program("unshare") and subprocess.run(command, capture_output=True).returncode == 0
 
 
-def _has_recent_lavapipe():
-    """Older ones claim subgroups of 16, but their subgroup operations are wrong at that size."""
-    manifest = find_lavapipe()
-    version = json.loads(manifest.read_text())["ICD"]["api_version"] if manifest else "0"
-    return tuple(map(int, version.split("."))) >= (1, 4)
-
-
 _INSTALL = "run .ci/install"
 _GET_LAVAPIPE = (
     f"{_INSTALL}, or: apt install libvulkan1; "
@@ -55,7 +47,6 @@ _PROBES = {
     "lavapipe": (find_lavapipe, _GET_LAVAPIPE),
     "mount-namespace": (_can_mount, "run as a user who may `unshare --map-root-user --mount`"),
     "nss-wrapper": (find_nss_wrapper, f"apt install {_SERVER_TOOLS}"),
-    "recent-lavapipe": (_has_recent_lavapipe, _GET_LAVAPIPE),
     "validation-layer": (find_validation_layer, "apt install vulkan-validationlayers"),
     "vulkan-headers": ((VULKAN_HEADERS / "vulkan_core.h").exists, "apt install libvulkan-dev"),
 }

@@ -81,7 +81,9 @@ def test_wrong_logits_stop_a_run_and_fail_verify(miscomputing, tmp_path):
 
 def test_the_self_test_alone_catches_valhall4_on_subgroup_8(monkeypatch, tmp_path):
     """IREE's own sums give wrong results there, and exit with 0. Our runtime refuses to start."""
-    need("recent-lavapipe")
+    need("lavapipe")
+    # Older Mesa would reuse at subgroup 8 the code that it compiled for 16.
+    monkeypatch.setenv("MESA_SHADER_CACHE_DISABLE", "true")
     matrix = weight("matrix", np.random.RandomState(0).standard_normal((32, 512)).astype("f4"))
     graph = trace(lambda x: ops.linear(x, matrix), TensorType([1, 512]))
     bundle = build_functions({"f": graph}, "valhall4", kernels=False, output=tmp_path / "bundle")
