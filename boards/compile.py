@@ -17,9 +17,10 @@ from .archive import write_archive
 from .decoder import Decoder
 from .flags import compiler_flags
 from .footprint import bindable_context, check_bindings, scratch_bytes, streamed_bytes
+from .head import Head
 from .host import DeviceTensor
 from .kernels.cpu import cpu_kernels
-from .kernels.interface import PREFILL_CHUNK
+from .kernels.interface import PREFILL_CHUNK, KernelSet
 from .kernels.vulkan import vulkan_kernels
 from .kernels.vulkan.version import correct_spirv_versions
 from .loop import add_generate
@@ -63,8 +64,11 @@ class Compiled:
     """What the step entries keep between calls."""
 
 
+def kernels_for(profile: Profile, plan: WeightPlan) -> KernelSet | None:
+    return (vulkan_kernels if profile.gpu else cpu_kernels)(profile, plan)
+
+
 def new_module(plan: WeightPlan, profile: Profile, *, kernels: bool) -> Module:
-    kernels_for = vulkan_kernels if profile.gpu else cpu_kernels
     tuned = kernels_for(profile, plan) if kernels else None
     return Module(plan, tuned, profile.gpu.max_binding_bytes if profile.gpu else None)
 
@@ -89,10 +93,10 @@ def compile_language_model(
     progress("Tracing", 0, 0)
     module = new_module(plan, profile, kernels=kernels)
     decoder = Decoder(module, model.attention, model.hidden)
-    head = decoder.head(model.logits)
-    add_generate(decoder, head, stop_ids)
+    head = Head(decoder, model.logits)
+    add_generate(decoder, head.exact, stop_ids)
     context = bindable_context(
-        [decoder.prefill, decoder.decode, head],
+        [decoder.prefill, decoder.decode, head.exact],
         # The loop also allocates a position for the last token made, which is never fed back.
         lambda positions: decoder.largest_extents(positions + 1),
         profile,
@@ -108,17 +112,17 @@ def compile_language_model(
 
 
 def with_decoder_facts(
-    compiled: Compiled, decoder: Decoder, head: Graph, max_positions: int
+    compiled: Compiled, decoder: Decoder, head: Head, max_positions: int
 ) -> Compiled:
     layouts = decoder.layouts
     growing = [4 * x.row_words / x.positions_per_row for x in layouts if not x.fixed_rows]
     return replace(
         compiled,
-        bytes_per_token=streamed_bytes([decoder.decode, head]),
+        bytes_per_token=streamed_bytes([decoder.decode, head.quick or head.exact]),
         cache_bytes_per_position=round(sum(growing)),
         cache_fixed_bytes=sum(4 * x.row_words * (x.fixed_rows or 0) for x in layouts),
         scratch_bytes=scratch_bytes(
-            [decoder.prefill, head], decoder.largest_extents(max_positions)
+            [decoder.prefill, head.exact], decoder.largest_extents(max_positions)
         ),
         can_rewind=len(growing) == len(layouts),
         max_positions=max_positions,

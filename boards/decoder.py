@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Sequence
 
-from ..export import ops
+from ..export import primitives as p
 from ..export.graph import Graph, trace
 from ..export.language import AttentionSpec
 from ..export.shapes import Dim, DType, Extent, TensorType
 from ..export.tensor import Tensor
 from .cache import InPlaceCache, cache_layout
-from .footprint import streamed_bytes
+from .footprint import all_nodes, streamed_bytes
 from .host import DeviceTensor, allocate, from_scalar
 from .kernels.builder import Var, ceil_div, loop
 from .kernels.interface import PREFILL_CHUNK, CacheLayout
@@ -53,21 +53,16 @@ class Decoder:
         self.decode = prepare(1)
         self.prefill = prepare(TOKENS) if chunked else self.decode
 
-    def head(
-        self,
-        logits: Callable[[Tensor], Tensor],
-        restrict: Callable[[Tensor, Extent], Tensor] | None = None,
-    ) -> Graph:
-        """From the last token's hidden state to the greedy choice and the logits.
+    @property
+    def checks_drafts(self) -> bool:
+        """Whether a chunk gives each token the very bits that decoding it would.
 
-        `restrict` is given the logits and that token's position, and changes only the choice.
+        IREE may sum in another order for another shape, so every sum must be a kernel's.
         """
-
-        def choose(hidden: Tensor) -> list[Tensor]:
-            scores = logits(hidden)
-            return [ops.greedy(restrict(scores, PAST - 1) if restrict else scores), scores]
-
-        return self.module.prepare(trace(choose, self.decode.outputs[0].type))
+        has_own_sums = any(
+            isinstance(x.primitive, p.Dot | p.Reduce) for x in all_nodes([self.decode])
+        )
+        return self.chunk > 1 and not has_own_sums and all(x.is_exact for x in self.layouts)
 
     def chunk_at(self, positions: Value) -> Index:
         """On a GPU, fewer tokens go in at once as each costs more, so that no watchdog fires."""
@@ -144,7 +139,7 @@ class Run:
         return self._step(self._decoder.decode, from_scalar(token))
 
     def choose(self, head: Graph, hidden: DeviceTensor, later: Index = 0) -> list[DeviceTensor]:
-        """Calls what `Decoder.head` gave, for the token that has `later` others after it."""
+        """Calls one of a `Head`'s graphs, for the token that has `later` others after it."""
         return self._decoder.module.call(head, [hidden], {PAST: self.position.value - later})
 
     def restore(self, state: DeviceTensor, saved: Value, past: Value) -> None:

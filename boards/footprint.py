@@ -23,17 +23,17 @@ def _bytes(type_: TensorType, extents: Mapping[Dim, int]) -> int:
         return 0
 
 
-def _nodes(graphs: Sequence[Graph]) -> Iterator[Node]:
+def all_nodes(graphs: Sequence[Graph]) -> Iterator[Node]:
     for graph in graphs:
         for node in graph.nodes:
             yield node
             if isinstance(node.primitive, Composite):
-                yield from _nodes([node.primitive.body])
+                yield from all_nodes([node.primitive.body])
 
 
 def _scratch(graphs: Sequence[Graph]) -> Iterator[Tensor]:
     """The results that need memory of their own. Elementwise ops fuse into these."""
-    for node in _nodes(graphs):
+    for node in all_nodes(graphs):
         if isinstance(op := node.primitive, Dispatch):
             pairs = zip(node.results, op.results, strict=True)
             yield from (result for result, spec in pairs if not isinstance(spec, InPlace))
@@ -109,7 +109,7 @@ def scratch_bytes(graphs: Sequence[Graph], extents: Mapping[Dim, int]) -> int:
 
 def _widened_bytes(graph: Graph) -> int:
     """Without kernels, IREE writes quantised matrices out as f32, up to two at a time."""
-    converted = [x.operands[0] for x in _nodes([graph]) if isinstance(x.primitive, p.Convert)]
+    converted = [x.operands[0] for x in all_nodes([graph]) if isinstance(x.primitive, p.Convert)]
     codes = [x.shape for x in converted if x.parameter and x.dtype == DType.I8]
     sizes = sorted(4 * BLOCK * shape.fixed(0) * shape.fixed(1) for shape in codes)
     return sum(sizes[-2:])

@@ -99,7 +99,7 @@ class _Matcher:
 
     def match(self, y: Tensor) -> _Match | None:
         kernels, operands = self._kernels, y.node.operands
-        if is_composite(y, layers.GREEDY) and _is_rows(operands[0]) and y.shape == (1,):
+        if is_composite(y, layers.GREEDY) and _is_rows(operands[0]):
             return _Match(operands, lambda new: kernels.greedy(new(operands[0])))
         if y.node.primitive == p.Gather(1) and _is_rows(operands[0]):
             return _Match(operands, lambda new: kernels.take_rows(*map(new, operands)))
@@ -155,7 +155,8 @@ class _Matcher:
         if _is(y, "multiply"):
             for gate, up in (operands, operands[::-1]):
                 activation = _activation(gate) if self._uses[gate.node] == 1 else None
-                if activation and (inner := self._stacked([gate.node.operands[0], up])):
+                inner = self._stacked([gate.node.operands[0], up]) if activation else None
+                if inner and len(inner.runs(self._plan)) == 1:
                     return replace(inner, activation=activation, gated=True)
         if y.node.primitive == p.Concatenate(1):
             return self._stacked(operands)
@@ -176,10 +177,8 @@ class _Matcher:
         if len(parts) == 1:
             return parts[0]
         matrices = tuple(part.matrices[0] for part in parts)
-        if (
-            len({part.x.key for part in parts}) > 1
-            or len(set(map(self._plan.format_of, matrices))) > 1
-            or any(part.bias is not None and not part.bias.parameter for part in parts)
+        if len({part.x.key for part in parts}) > 1 or any(
+            part.bias is not None and not part.bias.parameter for part in parts
         ):
             return None
         return Projection(parts[0].x, matrices, bias=_stack_biases(parts))

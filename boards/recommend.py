@@ -17,7 +17,7 @@ _CHIPS = {
     "rockchip,rk3588s": ("rk3588",),
 }
 """Profiles by the device tree's name for the chip."""
-_GENERAL = ("x86-64", "arm64-dotprod", "arm64", "arm32-dotprod", "arm32")
+_GENERAL = ("x86-64", "arm64-i8mm", "arm64-dotprod", "arm64", "arm32-dotprod", "arm32")
 """Fastest first within an architecture."""
 _MALI = {
     "valhall3": (

@@ -15,6 +15,7 @@ from ..export.tensor import Tensor
 from .compile import Compiled, compile_module, new_module, with_decoder_facts
 from .decoder import Decoder
 from .footprint import check_bindings, scratch_bytes
+from .head import Head
 from .host import DeviceTensor, allocate
 from .kernels.builder import Var, ceil_div, loop
 from .kernels.values import I32, INDEX, Value, as_value, maximum, minimum, select
@@ -58,14 +59,14 @@ def compile_speech_model(
         return model.restrict(logits, ops.size(position).reshape(1))
 
     decoder = Decoder(module, model.attention, hidden, encoder.cross_types, chunked=False)
-    head = decoder.head(model.logits, restrict)
+    head = Head(decoder, model.logits, restrict)
 
     def transcribe(request: DeviceTensor, *state: DeviceTensor) -> list[DeviceTensor]:
         header = {name: request.element(at).to(INDEX) for at, name in enumerate(HEADER)}
         decoding = request.rows(len(HEADER), header["decoding_words"])
         samples = request.rows(len(HEADER) + header["decoding_words"], header["samples"])
         cross, new_state = encoder.run(samples, state, header["kept"])
-        generation = Generation(decoder, head, stop_ids, decoding, cross)
+        generation = Generation(decoder, head.exact, stop_ids, decoding, cross)
         generation.run()
         return [generation.logits, *_only_if(header["save_state"] > 0, new_state)]
 
@@ -87,14 +88,14 @@ def compile_speech_model(
         more_facts=_audio_facts(model) | {"cross_count": len(encoder.cross_types)},
     )
     largest = decoder.largest_extents(model.max_positions) | encoder.largest_extents
-    check_bindings([encoder.graph, decoder.decode, head], largest, profile)
+    check_bindings([encoder.graph, decoder.decode, head.exact], largest, profile)
     compiled = compile_module(
         module, profile, folder, external_weights=external_weights, progress=progress
     )
     return replace(
         with_decoder_facts(compiled, decoder, head, model.max_positions),
         cache_fixed_bytes=4 * encoder.most_frames * sum(model.cross_widths),
-        scratch_bytes=scratch_bytes([encoder.graph, head], largest),
+        scratch_bytes=scratch_bytes([encoder.graph, head.exact], largest),
         can_rewind=False,
     )
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from . import ops
 from . import primitives as p
+from .formats import FORMATS, StoredFormat
 from .graph import Graph, Rewritten, is_composite, rewrite
 from .ops.layers import EMBED, LINEAR
 from .quantize import BLOCK, Blocks, WeightPlan
@@ -53,16 +54,21 @@ class _Shard:
     blocks: Callable[[p.Parameter], Blocks]
 
     @property
-    def format(self) -> str:
+    def format(self) -> StoredFormat:
         return self.plan.format_of(self.matrix)
+
+    @property
+    def _has_nibbles(self) -> bool:
+        """Wider codes take a byte each."""
+        return FORMATS[self.format].bits == 4
 
     def parts(self) -> list[Tensor]:
         """The stored tensors: the floats, or the codes and their scales."""
         matrix, columns = self.matrix, self.matrix.shape[1]
-        if self.format not in ("q8", "q4"):
+        if not FORMATS[self.format].is_quantised:
             return [self._part("", DType(self.format), [columns], lambda: self.plan.floats(matrix))]
         count = -(-columns // BLOCK)
-        if self.format == "q8":
+        if not self._has_nibbles:
             codes = self._part("", DType.I8, [count, BLOCK], lambda: self.blocks(matrix).codes)
         else:
             codes = self._part("", DType.I8, [count, BLOCK // 2], self._nibbles)
@@ -84,7 +90,7 @@ class _Shard:
         if len(parts) == 1:
             return parts[0].astype(DType.F32)
         codes, scales = parts
-        if self.format == "q4":
+        if self._has_nibbles:
             # A block's first half is in the low nibbles and its second half in the high ones.
             shifts = ops.constant([[28], [24]], DType.I32)
             raised = elementwise("shift_left", codes.astype(DType.I32)[..., None, :], shifts)

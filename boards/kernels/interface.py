@@ -1,11 +1,13 @@
 """What a set of kernels is asked to compute. Activations are f32 [tokens, width] throughout."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Literal, Protocol
 
 from ...export.language import AttentionSpec, HeadNorm
 from ...export.ops import Rotation
 from ...export.primitives import Parameter
+from ...export.quantize import WeightPlan
 from ...export.shapes import Extent, TensorType
 from ...export.tensor import Tensor
 
@@ -28,7 +30,7 @@ class Projection:
     """`residual + activation(norm(x) @ W.T + bias)`, where W is `matrices` stacked by rows.
 
     When `gated`, there are two matrices of one shape, and the activation of the first one's
-    outputs is multiplied by the second one's. All the matrices have one weight format.
+    outputs is multiplied by the second one's, and both have one weight format.
     """
 
     x: Tensor
@@ -45,6 +47,24 @@ class Projection:
         """How many outputs a token has."""
         return sum(matrix.shape[0] for matrix in self.matrices) // (2 if self.gated else 1)
 
+    def runs(self, plan: WeightPlan) -> list[tuple["Columns", tuple[Parameter, ...]]]:
+        """Splits the matrices where their format changes. Each run takes a dispatch of its own."""
+        runs, first = [], 0
+        for _, run in groupby(self.matrices, plan.format_of):
+            part = replace(self, matrices=tuple(run))
+            runs.append((Columns(first, part.width, self.width), part.matrices))
+            first += part.width
+        return runs
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The part of each token's outputs that one dispatch writes."""
+
+    first: int
+    count: int
+    total: int
+
 
 @dataclass(frozen=True)
 class CacheLayout:
@@ -58,6 +78,9 @@ class CacheLayout:
     row_words: int
     positions_per_row: int = 1
     fixed_rows: int | None = None
+    is_exact: bool = False
+    """Whether drafts can be checked without changing a token: the set's kernels give a token the
+    same bits alone and in a chunk, and the last chunk's positions can be taken back."""
 
     def type(self, rows: Extent) -> TensorType:
         return TensorType([self.fixed_rows or rows, self.row_words])
@@ -116,5 +139,8 @@ class KernelSet(Protocol):
 
     def attention(self, op: Attention) -> Tensor | None: ...
 
-    def greedy(self, logits: Tensor) -> Tensor | None:
-        """`ops.greedy`, from [1, vocabulary] to i32[1]."""
+    def greedy(self, logits: Tensor) -> Tensor:
+        """`ops.greedy`, from [tokens, vocabulary] to i32[tokens]."""
+
+    def greedy_among(self, x: Tensor, table: Parameter, estimates: Tensor, groups: int) -> Tensor:
+        """`ops.greedy(linear(x, table))`, over only the groups of rows with the best estimates."""

@@ -4,6 +4,7 @@ import hashlib
 import shutil
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache, partial
 from importlib.metadata import version
 from numbers import Integral
@@ -19,12 +20,13 @@ from ...export.graph import Graph
 from ...export.language import LanguageModel
 from ...export.models import load_model
 from ...export.progress import Progress, silent
-from ...export.quantize import WeightPlan, plan_weights
+from ...export.quantize import WeightPlan
 from ...export.shapes import Array
 from ...export.speech import is_speech
 from .answers import forward_graph, write_function_answers, write_language_answers
 from .bundle import DEFAULT_BUNDLE, DEFAULT_MODEL, Bundle, Weights, read_manifest
 from .fit import SHORTEST_CONTEXT, check_bundle_fits, check_graphs_fit
+from .planning import plan_details, plan_language_model
 from .staging import Contents, Recipe, describe, staged
 
 Board = str | Path | Profile
@@ -41,6 +43,7 @@ def build(
     external_weights: bool = False,
     kernels: bool = True,
     context: int | None = None,
+    exact_head: bool = False,
     output: str | Path = DEFAULT_BUNDLE,
     progress: Progress = silent,
 ) -> Bundle:
@@ -48,11 +51,13 @@ def build(
 
     `context` caps a language model's positions. By default it is the model's own limit or, on a
     GPU, the longest that can be bound. The manifest's `max_positions` gives the result.
+    `exact_head` leaves out the two-stage output head that quantised weights may otherwise get.
 
     A bundle at `output` is reused if it is whole and nothing that went into it has changed.
     Otherwise it stays as it is until the new one is complete.
     """
     recipe = _recipe(board, weights, external_weights, kernels, context)
+    recipe = replace(recipe, exact_head=bool(exact_head))
     progress(f"Reading {model}", 0, 0)
     checkpoint = Checkpoint.open(model, progress=progress)
     fingerprint = checkpoint.fingerprint()
@@ -150,9 +155,8 @@ def _recipe(
                 f"The context is {context!r}, but should be a whole number of positions, 1 or more."
             )
         context = int(context)
-    return Recipe(
-        load_profile(board), WeightPlan(weights).format, external_weights, kernels, context
-    )
+    profile = load_profile(board)
+    return Recipe(profile, WeightPlan(weights).format, external_weights, kernels, context)
 
 
 def _write(
@@ -177,7 +181,7 @@ def _assemble_checkpoint(
         return assemble(checkpoint, recipe, folder, progress)
     model = load_model(checkpoint)
     _check_model_fits(model, recipe)
-    plan = plan_weights(model, checkpoint, recipe.weights, progress=progress)
+    plan = plan_language_model(model, checkpoint, recipe, progress)
     return _assemble_language(model, plan, checkpoint.stop_ids, recipe, folder, progress)
 
 
@@ -219,7 +223,7 @@ def _assemble_language(
         compiled=compiled,
         vocab_size=model.vocab_size,
         stop_ids=stop_ids,
-        details={"model_positions": model.max_positions},
+        details={"model_positions": model.max_positions} | plan_details(plan),
     )
 
 

@@ -16,17 +16,20 @@ from pydantic import BaseModel, ConfigDict, field_validator
 from ...boards.profile import Profile
 from ...boards.tomlfile import validate
 from ...export.errors import SkdeployError
+from ...export.formats import WeightFormat
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_BUNDLE = Path(".skdeploy/bundle")
 MANIFEST = "manifest.json"
 MODULE = "model.vmfb"
 PARAMETERS = "model.irpa"
+SHORTLIST, NARROW_CACHE = "shortlist", "narrow_cache"
+"""The keys of `details` that a bundle with a two-stage head, or an 8-bit cache, has."""
 FORMAT = "skdeploy-bundle"
 VERSION = 1
 
 Kind = Literal["language", "speech", "function"]
-Weights = Literal["q8", "q4", "bf16", "f16", "f32"]
+Weights = WeightFormat
 
 _PLAIN_NAME = re.compile(r"\w[\w.+-]*(/\w[\w.+-]*)*", re.ASCII)
 _DEVICE_SUFFIXES = (".vmfb", ".irpa")

@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Sequence
+from typing import get_args
 
 from ...boards.checks import megabytes
 from ...boards.profile import Profile
 from ...export.errors import SkdeployError
+from ...export.formats import FORMATS, StoredFormat
 from ...export.graph import Graph, parameters_of
 from .bundle import Manifest, Weights
 from .reference import matrices_of
@@ -16,12 +18,8 @@ ADDRESS_SPACE_32 = 1792 << 20
 SHORTEST_CONTEXT = 256
 """A language model must fit with this many positions in its cache, if its context has them."""
 
-_BYTES_PER_WEIGHT: dict[Weights, float] = {
-    "f32": 4,
-    "bf16": 2,
-    "f16": 2,
-    "q8": 34 / 32,
-    "q4": 18 / 32,
+_BYTES_PER_WEIGHT = {
+    name: traits.bytes_per_weight for name, traits in FORMATS.items() if name in get_args(Weights)
 }
 
 
@@ -33,11 +31,11 @@ def check_graphs_fit(
     converted = sum(math.prod(weight.shape) for weight in matrices.values())
     kept = sum(p.type.nbytes for name, p in parameters_of(graphs).items() if name not in matrices)
 
-    def sizes(weights: Weights) -> tuple[int, int]:
-        cache = cache_values * (2 if weights in ("q8", "q4") else 4)
+    def sizes(weights: StoredFormat) -> tuple[int, int]:
+        cache = cache_values * (2 if FORMATS[weights].is_quantised else 4)
         return int(converted * _BYTES_PER_WEIGHT[weights]) + kept, cache
 
-    limit, place = _limit(recipe.profile)
+    limit, place = memory_limit(recipe.profile)
     weight_bytes, cache_bytes = sizes(recipe.weights)
     if weight_bytes + cache_bytes <= limit:
         return
@@ -59,7 +57,7 @@ def check_graphs_fit(
 
 def check_bundle_fits(manifest: Manifest) -> None:
     """Judge again by the real sizes, which include padding, mixed formats and scratch memory."""
-    limit, place = _limit(manifest.profile)
+    limit, place = memory_limit(manifest.profile)
     needed = manifest.memory_bytes(min(SHORTEST_CONTEXT, manifest.max_positions))
     if needed > limit:
         raise SkdeployError(
@@ -69,7 +67,7 @@ def check_bundle_fits(manifest: Manifest) -> None:
         )
 
 
-def _limit(profile: Profile) -> tuple[float, str]:
+def memory_limit(profile: Profile) -> tuple[float, str]:
     limits = [(math.inf, "")]
     if profile.arch == "armv7":
         usable = megabytes(ADDRESS_SPACE_32)

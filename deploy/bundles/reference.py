@@ -7,6 +7,7 @@ from functools import cache, partial
 import numpy as np
 
 from ...export.evaluation import evaluate
+from ...export.formats import FORMATS
 from ...export.graph import Graph, Rewritten, is_composite, rewrite
 from ...export.ops.layers import EMBED, LINEAR
 from ...export.primitives import Parameter
@@ -18,7 +19,6 @@ from .known import relative_error
 
 FLOAT_TOLERANCE = 0.01
 """Leaves room for a GPU's coarse sin and exp. A wrong kernel's error is near 1."""
-_QUANTISED = ("q8", "q4")
 _QUANTISED_TOLERANCE = (0.05, 0.5)
 _NOISE_MARGIN = 2.5
 """Good devices were seen at up to 1.2 times the noise; a lost layer of SmolLM2 is at 4."""
@@ -42,7 +42,7 @@ def known_answer(
     """
     rounded = _with_rounded_weights(graph, plan)
     outputs = list(map(adjust, evaluate(rounded, *inputs)))
-    if plan.format not in _QUANTISED:
+    if not plan.is_quantised:
         return Answer(outputs, FLOAT_TOLERANCE)
     noisy = map(adjust, evaluate(rounded, *inputs, observer=partial(_linear_on_int8, plan)))
     pairs = [(a, b) for a, b in zip(outputs, noisy, strict=True) if a.dtype.kind == "f"]
@@ -66,7 +66,7 @@ def _with_rounded_weights(graph: Graph, plan: WeightPlan) -> Graph:
 
     def load(name: str) -> Array:
         weight = matrices[name]
-        if plan.format_of(weight) in _QUANTISED:
+        if FORMATS[plan.format_of(weight)].is_quantised:
             return blocks(name).dequantize(weight.shape[1])
         return plan.floats(weight).astype(np.float32, copy=False)
 
@@ -82,7 +82,7 @@ def _with_rounded_weights(graph: Graph, plan: WeightPlan) -> Graph:
 def _linear_on_int8(plan: WeightPlan, node: Node, operands: Sequence[Array]) -> Array | None:
     matrix = node.operands[1].parameter if is_composite(node.results[0], LINEAR) else None
     # A plan keeps a matrix in floats where rounding would hurt most, so that would dominate.
-    if matrix is None or plan.format_of(matrix) not in _QUANTISED:
+    if matrix is None or not FORMATS[plan.format_of(matrix)].is_quantised:
         return None
     x, weight, *bias = operands
     width = x.shape[-1]

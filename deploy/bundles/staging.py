@@ -29,6 +29,7 @@ class Recipe:
     kernels: bool = True
     context: int | None = None
     """None means the longest that the model has and the board can bind."""
+    exact_head: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

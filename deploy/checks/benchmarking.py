@@ -13,6 +13,7 @@ from ...export.progress import Progress, silent
 from ..device.deployment import Deployment
 from ..device.selftest import Example, function_examples
 from ..device.session import Session
+from ..device.tuning import store_tuned_threads
 from ..transport import EmulatorTransport
 
 Figures = Mapping[str, float | None]
@@ -22,6 +23,7 @@ TOKENS = 32
 REPEATS = 3
 
 _SHORT_PROMPT = 8
+_TUNED_DEPTH, _TUNED_TOKENS, _MOST_TUNED_THREADS, _TUNING_SLACK = 64, 16, 16, 1.03
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,7 @@ class Benchmark:
     """Medians, by names that end in their unit."""
     depths: list[Depth]
     """For language bundles."""
+    prefill_threads: int | None = None
 
 
 def bench(
@@ -56,10 +59,12 @@ def bench(
     tokens: int | None = None,
     repeats: int = REPEATS,
     threads: int | None = None,
+    tune: bool = False,
     progress: Progress = silent,
 ) -> Benchmark:
     """Time any bundle. A language model gets a prompt of each depth, then `tokens` decode steps.
 
+    `tune` first finds the best thread counts for decode and prefill, and keeps them on the device.
     It restarts the runtime, which ends any other request that the deployment is running.
     """
     manifest = deployment.bundle.manifest
@@ -71,6 +76,8 @@ def bench(
     tokens = TOKENS if tokens is None else tokens
     if min(tokens, repeats, *depths) < 1:
         raise SkdeployError("Depths, tokens and repeats must be at least 1.")
+    if tune:
+        _tune(deployment, threads, repeats, progress)
     figures: Figures
     rows: list[Depth] = []
     if manifest.kind == "language":
@@ -81,16 +88,48 @@ def bench(
         figures = trust.bench(deployment, threads=threads, repeats=repeats, progress=progress)
     else:
         figures = _functions(deployment, threads, repeats)
+    chosen = threads or manifest.profile.threads
+    tuned = None if threads else deployment.tuned_threads
+    decode_threads, prefill_threads = tuned or (chosen, chosen)
     return Benchmark(
         model=manifest.model,
         board=manifest.profile.name,
         weights=manifest.weights,
         device=deployment.transport.name,
-        threads=threads or manifest.profile.threads,
+        threads=decode_threads,
         emulated=isinstance(deployment.transport, EmulatorTransport),
         figures=figures,
         depths=rows,
+        prefill_threads=prefill_threads,
     )
+
+
+def _tune(deployment: Deployment, threads: int | None, repeats: int, progress: Progress) -> None:
+    manifest = deployment.bundle.manifest
+    if manifest.kind != "language" or manifest.profile.gpu or not deployment.is_resident:
+        raise SkdeployError("--tune is for a language model on a CPU, with our own runtime.")
+    if threads:
+        raise SkdeployError(
+            "--tune chooses the threads. Leave out --threads and the `threads` key."
+        )
+    depth = max(1, min(_TUNED_DEPTH, manifest.max_positions - _TUNED_TOKENS))
+    tokens = min(_TUNED_TOKENS, manifest.max_positions - depth + 1)
+    counts = range(1, min(len(deployment.facts.cores), _MOST_TUNED_THREADS) + 1)
+    runs: dict[int, list[list[float]]] = {count: [] for count in counts}
+    # The counts take turns, so that a board which heats up slows all of them alike.
+    for done in range(repeats):
+        progress("Tuning the threads", done, repeats)
+        for count in counts:
+            runs[count].append(_Timer(deployment, count).token_times(depth, tokens))
+    progress("Tuning the threads", repeats, repeats)
+    decode = {count: min(x[-1] - x[0] for x in times) for count, times in runs.items()}
+    prefill = {count: min(x[0] for x in times) for count, times in runs.items()}
+    store_tuned_threads(deployment, fewest_that_keep_up(decode), fewest_that_keep_up(prefill))
+
+
+def fewest_that_keep_up(seconds: Mapping[int, float]) -> int:
+    """Picks a thread count. Threads that gain almost nothing would only take power and cores."""
+    return min(n for n, taken in seconds.items() if taken <= _TUNING_SLACK * min(seconds.values()))
 
 
 def _functions(deployment: Deployment, threads: int | None, repeats: int) -> Figures:
@@ -148,6 +187,8 @@ def _rate(count: int, seconds: Sequence[float]) -> float | None:
 
 @dataclass(frozen=True)
 class _Timer:
+    """Random prompts get replies that loop, which speculation would make look fast."""
+
     deployment: Deployment
     threads: int | None
 
@@ -160,7 +201,7 @@ class _Timer:
     def token_times(self, depth: int, tokens: int) -> list[float]:
         """Returns the seconds from the request to each token."""
         request = self._request(depth, tokens)
-        with Session(self.deployment, threads=self.threads) as session:
+        with Session(self.deployment, threads=self.threads, speculation=False) as session:
             start = time.perf_counter()
             return [time.perf_counter() - start for _ in session.run(request)]
 

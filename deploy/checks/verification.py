@@ -1,7 +1,8 @@
 """Comparing a device with the f32 NumPy reference, step by step on the same tokens."""
 
+import operator
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,7 @@ from ...export.progress import Progress, silent
 from ...export.shapes import Array
 from ..bundles.bundle import Manifest, Weights
 from ..device.deployment import Deployment
-from ..device.selftest import checked_logits
+from ..device.selftest import checked_logits, two_stage_choices
 from ..text.prompt import Prompter
 
 PROMPTS = (
@@ -41,9 +42,11 @@ THRESHOLDS: dict[Weights, Thresholds] = {
     "f16": Thresholds(cosine=0.9995, top1=0.9, kl=0.001),
     "bf16": Thresholds(cosine=0.999, top1=0.85, kl=0.005),
     "q8": Thresholds(cosine=0.99, top1=0.75, kl=0.02),
+    "q6": Thresholds(cosine=0.97, top1=0.65, kl=0.08),
     "q4": Thresholds(cosine=0.85, top1=0.4, kl=0.6),
 }
 _STEADY_STEPS = 32
+_MOST_HEAD_MISSES = 0.005
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,8 @@ class Comparison:
     """KL(reference ‖ device), in nats."""
     first_divergence: int | None
     """The first step, from 0, at which the reference would have chosen another token."""
+    head_misses: int | None = None
+    """The steps at which a two-stage head missed the device's best token; None without one."""
 
 
 @dataclass(frozen=True)
@@ -93,19 +98,18 @@ def verify(
         )
     if not 1 <= steps <= MAX_STEPS:
         raise SkdeployError(f"verify compares 1 to {MAX_STEPS} steps for each prompt, not {steps}.")
-    if model is not None and not isinstance(model, str | Path):
-        runs = _language_runs(deployment, model, prompts, steps, raw, threads, progress)
-    elif manifest.kind == "speech":
+    if manifest.kind == "speech" and isinstance(model, str | Path | None):
         from .speech import compare
 
         checkpoint = _checkpoint(manifest, model, progress)
         runs = compare(
             deployment, checkpoint, prompts, steps=steps, threads=threads, progress=progress
         )
-    else:
-        loaded = load_model(_checkpoint(manifest, model, progress))
-        runs = _language_runs(deployment, loaded, prompts, steps, raw, threads, progress)
-    return judge([compare_logits(*run) for run in runs], manifest.weights)
+        return judge([compare_logits(*run) for run in runs], manifest.weights)
+    if isinstance(model, str | Path | None):
+        model = load_model(_checkpoint(manifest, model, progress))
+    cases = _compare_language(deployment, model, prompts, steps, raw, threads, progress)
+    return judge(list(cases), manifest.weights)
 
 
 def compare_logits(label: str, reference: Array, device: Array) -> Comparison:
@@ -132,6 +136,7 @@ def compare_logits(label: str, reference: Array, device: Array) -> Comparison:
 def judge(cases: list[Comparison], weights: Weights) -> Verification:
     steps = [case.steps for case in cases]
     diverged = [case.first_divergence for case in cases if case.first_divergence is not None]
+    misses = [case.head_misses for case in cases if case.head_misses is not None]
     overall = Comparison(
         label="all",
         steps=sum(steps),
@@ -140,6 +145,7 @@ def judge(cases: list[Comparison], weights: Weights) -> Verification:
         top1=float(np.average([case.top1 for case in cases], weights=steps)),
         kl=float(np.average([case.kl for case in cases], weights=steps)),
         first_divergence=min(diverged, default=None),
+        head_misses=sum(misses) if misses else None,
     )
     limits = _thresholds(weights, overall.steps)
     failures = []
@@ -150,6 +156,10 @@ def judge(cases: list[Comparison], weights: Weights) -> Verification:
         failures.append(f"top-1 agreement {overall.top1:.0%} is below {limits.top1:.0%}")
     if not overall.kl <= limits.kl:
         failures.append(f"KL {overall.kl:.2g} is above {limits.kl}")
+    if sum(misses) > max(1, _MOST_HEAD_MISSES * overall.steps):
+        failures.append(
+            f"the two-stage head missed {sum(misses)} tokens, so build with --exact-head"
+        )
     return Verification(not failures, failures, weights, limits, overall, cases)
 
 
@@ -183,7 +193,7 @@ def _checkpoint(manifest: Manifest, model: str | Path | None, progress: Progress
     return checkpoint
 
 
-def _language_runs(
+def _compare_language(
     deployment: Deployment,
     model: LanguageModel,
     prompts: Sequence[str],
@@ -191,7 +201,7 @@ def _language_runs(
     raw: bool,
     threads: int | None,
     progress: Progress,
-) -> Iterator[tuple[str, Array, Array]]:
+) -> Iterator[Comparison]:
     """The device picks the tokens, so that the reference needs one pass and not one for each."""
     prompter = Prompter(deployment.bundle.folder)
     context = deployment.bundle.manifest.max_positions
@@ -206,5 +216,9 @@ def _language_runs(
         count = max(1, min(steps, context - len(ids) + 1))
         request = Request(ids, count, logit_rows=count)
         tokens, logits = checked_logits(deployment, request, threads=threads)
-        yield text, reference_logits(model, [*ids, *tokens[:-1]], start=len(ids) - 1), logits
+        expected = reference_logits(model, [*ids, *tokens[:-1]], start=len(ids) - 1)
+        again = Request(ids, len(tokens), forced=tokens[:-1], ignore_stops=True)
+        chosen = two_stage_choices(deployment, again, threads=threads)
+        misses = sum(map(operator.ne, chosen, tokens)) if chosen else None
+        yield replace(compare_logits(text, expected, logits), head_misses=misses)
     progress(step, len(texts), len(texts))

@@ -38,6 +38,10 @@ def command(
         int | None, typer.Option(metavar="N", min=1, help="Runs behind each median. Default: 3.")
     ] = None,
     threads: ThreadsOption = None,
+    tune: Annotated[
+        bool,
+        typer.Option("--tune", help="Find the best thread counts, and keep them on the device."),
+    ] = False,
     as_json: JsonOption = False,
 ) -> None:
     """Measure a bundle's speed and memory on a device."""
@@ -53,6 +57,7 @@ def command(
             tokens=tokens,
             repeats=repeats or REPEATS,
             threads=settings.threads,
+            tune=tune,
             progress=progress,
         )
     if result.emulated:
@@ -78,7 +83,7 @@ def _title(key: str) -> str:
 
 def _cell(key: str, value: Any) -> str:
     if value is None:
-        return "default" if key == "threads" else "-"
+        return "default" if key.endswith("threads") else "-"
     if key.endswith("_bytes"):
         return megabytes(value)
     if key.endswith("_per_s"):

@@ -48,6 +48,13 @@ def command(
             "Default: the model's limit or, on a GPU, the longest that can be bound.",
         ),
     ] = None,
+    exact_head: Annotated[
+        bool | None,
+        typer.Option(
+            "--exact-head/--two-stage-head",
+            help="Score the whole vocabulary for each token, not a shortlist. Default: two stages.",
+        ),
+    ] = None,
     output: Annotated[
         Path | None,
         typer.Option("--output", "-o", metavar="DIR", help=f"Default: {DEFAULT_BUNDLE}."),
@@ -62,6 +69,7 @@ def command(
         external_weights=external_weights,
         kernels=kernels,
         context=context,
+        exact_head=exact_head,
         bundle=build_output(output),
     )
     bundle = _build(settings)
@@ -95,6 +103,7 @@ def _build(settings: Settings) -> Bundle:
             external_weights=settings.external_weights,
             kernels=settings.kernels,
             context=settings.context,
+            exact_head=settings.exact_head,
             output=settings.bundle,
             progress=progress,
         )

@@ -63,6 +63,13 @@ def command(
             metavar="MB", min=0, help="Disk on the device for system prompts and tools; 0 for none."
         ),
     ] = DEFAULT_DISK_MB,
+    speculation: Annotated[
+        bool | None,
+        typer.Option(
+            "--speculation/--no-speculation",
+            help="Check guessed tokens several at a time. The reply is the same. Default: yes.",
+        ),
+    ] = None,
     audio: Annotated[
         str | None, typer.Option(metavar="FILE|-", help="Transcribe this, with a speech bundle.")
     ] = None,
@@ -88,6 +95,7 @@ def command(
         threads=threads,
         max_tokens=max_tokens,
         system=system,
+        speculation=speculation,
     )
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # A model may write what the locale cannot.
@@ -105,6 +113,7 @@ def command(
         "ignore_eos": ignore_eos,
         "threads": settings.threads,
         "prefix_cache_mb": prefix_cache_mb,
+        "speculation": settings.speculation,
     }
     streaming = stream or (text is None and not as_json)
     with _connect(built, "language", settings) as deployment:

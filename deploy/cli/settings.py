@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StrictBool
 from ...boards.profile import HOST, Count, Profile, Text
 from ...boards.tomlfile import read_toml, validate
 from ...export.errors import SkdeployError
-from ..bundles.bundle import DEFAULT_BUNDLE, DEFAULT_MODEL, Manifest, Weights
+from ..bundles.bundle import DEFAULT_BUNDLE, DEFAULT_MODEL, SHORTLIST, Manifest, Weights
 
 SETTINGS_FILE = Path("skdeploy.toml")
 STATE_FILE = Path(".skdeploy/state.json")
@@ -29,6 +29,7 @@ class Settings(BaseModel):
     external_weights: StrictBool = False
     kernels: StrictBool = True
     context: Count | None = None
+    exact_head: StrictBool = False
     bundle: Annotated[Path, AfterValidator(Path.expanduser)] = DEFAULT_BUNDLE
     device: Text | None = None
     remote_dir: Text | None = None
@@ -36,6 +37,7 @@ class Settings(BaseModel):
     threads: Count | None = None
     max_tokens: Annotated[int, Field(strict=True, ge=0)] | None = None
     system: str | None = None
+    speculation: StrictBool = True
 
     def device_for(self, profile: Profile) -> str:
         return self.device or profile.device or LOCAL
@@ -73,6 +75,8 @@ def unbuilt_keys(bundle: Path, manifest: Manifest) -> list[str]:
         "kernels": manifest.kernels,
         "context": manifest.max_positions,
     }
+    if SHORTLIST in manifest.details:  # A bundle may lack one whatever it was built with.
+        built["exact_head"] = False
     return [key for key, value in built.items() if wanted.get(key, value) != value]
 
 

@@ -88,6 +88,9 @@ def _print_report(result: "Verification") -> None:
     limits = result.thresholds
     needed = (f">= {limits.cosine}", "", f">= {limits.top1:.0%}", f"<= {limits.kl}", "")
     print_table([header, *rows, (f"{result.weights} needs", "", *needed)])
+    if (misses := result.overall.head_misses) is not None:
+        steps = result.overall.steps
+        print(f"\nThe two-stage head missed the best token in {misses} of {steps} steps.")
     if result.passed:
         print("\nPassed.")
     else:

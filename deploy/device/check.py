@@ -7,6 +7,7 @@ from shlex import join, quote
 from ...boards.checks import check_cpu, check_memory, refuse
 from ...boards.drivers import DUMP_DEVICES, VulkanDevice, parse_vulkan_devices
 from ...boards.gpu_checks import check_gpu
+from ...export.formats import FORMATS
 from ...export.progress import Progress, silent
 from ..transport import Transport
 from .deployment import Deployment
@@ -70,7 +71,7 @@ class Check:
         if not transport.launcher:
             problems += check_cpu(facts, manifest.profile)
         if gpu := manifest.profile.gpu:
-            quantised = manifest.kernels and manifest.weights in ("q8", "q4")
+            quantised = manifest.kernels and FORMATS[manifest.weights].is_quantised
             problems += check_gpu(facts, devices, gpu, quantised=quantised)
         refuse(problems, transport.name, advice=_ELSEWHERE if transport.name == "local" else "")
         deployment.warnings = problems

@@ -44,6 +44,8 @@ class Deployment(Closing):
     warnings: list[Problem] = field(default_factory=list)
     runner_protocol: int = 0
     """The version of `skd connect` that the runner speaks; 0 if it is not our runtime."""
+    tuned_threads: tuple[int, int] | None = None
+    """For decode and for prefill, if `bench --tune` has measured them on this device."""
 
     def __post_init__(self) -> None:
         self._runtime: Runtime | None = None

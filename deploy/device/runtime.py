@@ -30,7 +30,7 @@ Samples = NDArray[np.float32]
 _HEADER = struct.Struct("<4I")
 _START, _CANCEL, _CLOSE = 1, 2, 3
 _READY, _TOKEN, _END, _FAILED = 1, 2, 3, 4
-_IGNORE_STOPS, _PREFILL_ONLY, _NO_REUSE = 1, 4, 8
+_IGNORE_STOPS, _PREFILL_ONLY, _NO_REUSE, _NO_SPECULATION = 1, 4, 8, 16
 _LARGEST_WORD = 2**32 - 1
 _KEPT_ERROR_BYTES = 4096
 _SECONDS_TO_END = 2
@@ -46,6 +46,15 @@ class Reuse:
     """The room for all such caches; 0 keeps none."""
     stable: int = 0
     """How many leading ids the next request will surely repeat."""
+
+
+class Effort(NamedTuple):
+    """How to compute a request. None of it changes a token."""
+
+    threads: int = 0
+    """For decoding; 0 leaves it to the runtime."""
+    prefill_threads: int = 0
+    speculation: bool = True
 
 
 class Audio(NamedTuple):
@@ -94,7 +103,7 @@ class Runtime(Closing):
         request: Request,
         reuse: Reuse | None,
         audio: Audio | None,
-        threads: int | None,
+        effort: Effort,
     ) -> Generator[Step, None, None]:
         """Yields each token as the device makes it. Closing the generator cancels the request."""
         number = next(self._numbers)
@@ -103,7 +112,7 @@ class Runtime(Closing):
         try:
             if self._failure:
                 raise self._failure
-            self._send(_START, session, number, _encode_start(request, reuse, audio, threads))
+            self._send(_START, session, number, _encode_start(request, reuse, audio, effort))
             while answer := answers.get():
                 kind, body = answer
                 if kind == _TOKEN:
@@ -192,15 +201,15 @@ class Runtime(Closing):
 
 
 def _encode_start(
-    request: Request, reuse: Reuse | None, audio: Audio | None, threads: int | None
+    request: Request, reuse: Reuse | None, audio: Audio | None, effort: Effort
 ) -> bytes:
     assert not (request.past or request.save_state), "only `generate` takes and gives a state"
     flags = _IGNORE_STOPS * request.ignore_stops | _PREFILL_ONLY * (request.max_tokens == 0)
-    flags |= _NO_REUSE * (reuse is None)
+    flags |= _NO_REUSE * (reuse is None) | _NO_SPECULATION * (not effort.speculation)
     reuse = reuse or Reuse()
     samples = audio.samples[audio.kept :] if audio else np.zeros(0, np.float32)
     words = [
-        *(flags, request.max_tokens, request.logit_rows, threads or 0),
+        *(flags, request.max_tokens, request.logit_rows, effort.threads, effort.prefill_threads),
         *(reuse.shared if reuse.disk_mb else 0, reuse.stable or reuse.shared, reuse.disk_mb),
         *(audio.kept if audio else 0, len(request.prompt), len(request.forced), len(samples)),
     ]

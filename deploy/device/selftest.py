@@ -1,16 +1,19 @@
 """The known-answer test: a wrong driver or CPU prints wrong tokens and exits 0."""
 
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ...boards.protocol import Request
 from ...export.errors import SkdeployError
-from ..bundles.bundle import Bundle
+from ..bundles.bundle import SHORTLIST, Bundle
 from ..bundles.known import ANSWERS, Array, centred, relative_error
 from .deployment import Deployment
 from .listener import Listener
-from .session import Session, known_cause, tokens_and_logits
+from .session import Session, known_cause, run_request, tokens_and_logits
+
+_WORST_MEDIAN_RANK = 1
 
 
 class SelfTestError(SkdeployError):
@@ -50,6 +53,15 @@ def checked_logits(
     return tokens, logits
 
 
+def two_stage_choices(
+    deployment: Deployment, request: Request, *, threads: int | None = None
+) -> list[int]:
+    """Returns a request's tokens as a two-stage head chooses them, or none if none would."""
+    if SHORTLIST not in deployment.bundle.manifest.details or not deployment.is_resident:
+        return []
+    return list(run_request(deployment, replace(request, logit_rows=0), threads=threads))
+
+
 def _test_language(deployment: Deployment) -> None:
     with np.load(deployment.bundle.folder / ANSWERS) as stored:
         answers = dict(stored)
@@ -58,8 +70,15 @@ def _test_language(deployment: Deployment) -> None:
     request = Request(
         answers["prompt"].tolist(), steps, forced=forced, ignore_stops=True, logit_rows=steps
     )
-    _, logits = checked_logits(deployment, request)
+    with ThreadPoolExecutor(1) as beside:  # So that both requests share a round trip.
+        asked = beside.submit(two_stage_choices, deployment, request)
+        _, logits = checked_logits(deployment, request)
     check_answer(deployment, answers["logits"], centred(logits), float(answers["tolerance"]))
+    if chosen := asked.result():
+        # The ids are no text, so the head may miss. A wrong kernel's choices are far down.
+        ranks = (logits > logits[range(steps), chosen][:, None]).sum(1)
+        if np.median(ranks) > _WORST_MEDIAN_RANK:
+            raise _failure(deployment, "its two-stage head misses the largest logits")
 
 
 def _test_speech(deployment: Deployment) -> None:

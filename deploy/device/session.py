@@ -15,19 +15,26 @@ from ..bundles.bundle import Bundle
 from ..transport.base import Closing
 from .deployment import Deployment
 from .one_shot import OneShot
-from .runtime import Audio, Reuse, Runtime, Step
+from .runtime import Audio, Effort, Reuse, Runtime, Step
 
 
 class Session(Closing):
     """Runs one request at a time. On our runtime, its cache stays on the device between them."""
 
     def __init__(
-        self, deployment: Deployment, *, threads: int | None = None, measure_memory: bool = False
+        self,
+        deployment: Deployment,
+        *,
+        threads: int | None = None,
+        speculation: bool = True,
+        measure_memory: bool = False,
     ) -> None:
         if threads is not None and threads < 0:
             raise SkdeployError(f"threads must be at least 1, not {threads}.")
         self._deployment = deployment
-        self._threads = threads or deployment.bundle.manifest.profile.threads
+        count = threads or deployment.bundle.manifest.profile.threads or 0
+        counts = (None if threads else deployment.tuned_threads) or (count, count)
+        self._effort = Effort(*counts, speculation)
         self._one_shot = OneShot(deployment, threads, measure_memory)
         self._number = deployment.new_session_number()
         self._runtime: Runtime | None = None
@@ -74,7 +81,7 @@ class Session(Closing):
             self._free = weakref.finalize(self, runtime.close_session, self._number)
             self._runtime = runtime
             audio = audio and Audio(audio.samples)  # A new process has heard nothing.
-        return runtime.run(self._number, request, reuse, audio, self._threads)
+        return runtime.run(self._number, request, reuse, audio, self._effort)
 
 
 def known_cause(deployment: Deployment) -> str | None:

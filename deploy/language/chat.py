@@ -40,6 +40,7 @@ class Chat(Closing):
         ignore_eos: bool = False,
         threads: int | None = None,
         prefix_cache_mb: int = DEFAULT_DISK_MB,
+        speculation: bool = True,
     ) -> None:
         self._bundle = deployment.bundle
         self._prompter = prompter_of(self._bundle)
@@ -52,7 +53,7 @@ class Chat(Closing):
         self._prompter.conversation_ids([*self._opening, _user("Hello")], self._tools)
         self._opening_ids = self._known_ids(self._opening) if system or tools else []
         self._prefix_cache_mb = prefix_cache_mb
-        self._session = Session(deployment, threads=threads)
+        self._session = Session(deployment, threads=threads, speculation=speculation)
         self._reply: Reply | None = None
         self.messages: list[Message] = list(self._opening)
         """The conversation so far. You may edit it between turns, to drop old ones for example."""

@@ -21,16 +21,18 @@ def stream(
     ignore_eos: bool = False,
     threads: int | None = None,
     prefix_cache_mb: int = DEFAULT_DISK_MB,
+    speculation: bool = True,
 ) -> Reply:
     """The greedy reply to a prompt, token by token. The device starts at the first one asked for.
 
     The system prompt and tools are computed once and kept on the device for later runs, in at
     most `prefix_cache_mb` of its disk; with 0 they are kept only in memory.
+    `speculation` changes only the speed.
     """
     prompter, tools = prompter_of(deployment.bundle), check_tools(tools)
     ids = prompter.ids(prompt, system=system, tools=tools, raw=raw)
     known = prompter.known_ids(opening(system), tools) if system or tools else []
-    session = Session(deployment, threads=threads)
+    session = Session(deployment, threads=threads, speculation=speculation)
     return Reply(
         deployment.bundle,
         session,
@@ -54,6 +56,7 @@ def generate(
     ignore_eos: bool = False,
     threads: int | None = None,
     prefix_cache_mb: int = DEFAULT_DISK_MB,
+    speculation: bool = True,
 ) -> Result:
     """The whole reply to a prompt. The arguments are those of `stream`."""
     with stream(
@@ -66,5 +69,6 @@ def generate(
         ignore_eos=ignore_eos,
         threads=threads,
         prefix_cache_mb=prefix_cache_mb,
+        speculation=speculation,
     ) as reply:
         return reply.result()

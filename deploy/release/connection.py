@@ -2,6 +2,7 @@
 
 import hashlib
 import tempfile
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from ..bundles.bundle import MANIFEST, Bundle, FileEntry, read_manifest
 from ..device.check import Check
 from ..device.deployment import Deployment
 from ..device.runners import PORTABLE, find_program, pick_runner
+from ..device.tuning import ask_tuned_threads
 from ..transport import NO_PUSH, LocalTransport, Transport, open_transport
 from .releases import Index, Release, Store, StoredFile
 
@@ -46,9 +48,9 @@ def connect(
     )
     with ExitStack() as on_failure:
         on_failure.enter_context(transport)
+        check_files = None
         if opened and isinstance(transport, LocalTransport):
             deployment = _in_place(opened, transport, runner, progress)
-            checking = Check(deployment) if check else None
         else:
             store = Store(transport, remote_dir)
             index, facts = store.ask_index(), store.ask_facts()
@@ -59,9 +61,13 @@ def connect(
                 opened = fetch_bundle(store, release)
             deployment = deploy_release(store, release, opened, facts())
             _use_runner(deployment, release, runner)
-            checking = Check(deployment) if check else None
-            _hold_whole(store, release, opened)
+            check_files = _ask_files(store, release, opened)
         on_failure.callback(deployment.close)
+        # These share one round trip.
+        checking, tuned = Check(deployment) if check else None, ask_tuned_threads(deployment)
+        if check_files:
+            check_files()
+        deployment.tuned_threads = tuned()
         if checking:
             checking.run(progress=progress)
             transport.flush()
@@ -163,16 +169,22 @@ def _use_runner(deployment: Deployment, release: Release, runner: str | None) ->
     deployment.runner, deployment.runner_protocol = program, 0
 
 
-def _hold_whole(store: Store, release: Release, bundle: Bundle) -> None:
+def _ask_files(store: Store, release: Release, bundle: Bundle) -> Callable[[], None]:
+    """Holds the files that a run needs, and returns a function that refuses damaged ones."""
     needed = _device_files(release, bundle)
     if isinstance(release.runner, StoredFile):
         needed.append(release.runner)
     store.hold(needed)
-    if faults := store.faults(needed, "quick"):
-        raise SkdeployError(
-            f"The live release on {store} is damaged: {', '.join(faults)}. "
-            "Run `skdeploy push` to repair it, or `skdeploy rollback`."
-        )
+    answer = store.ask_faults(needed, "quick")
+
+    def check_files() -> None:
+        if faults := answer():
+            raise SkdeployError(
+                f"The live release on {store} is damaged: {', '.join(faults)}. "
+                "Run `skdeploy push` to repair it, or `skdeploy rollback`."
+            )
+
+    return check_files
 
 
 def _device_files(release: Release, bundle: Bundle) -> list[StoredFile]:

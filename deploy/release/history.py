@@ -111,5 +111,5 @@ def _status(store: Store, release: Release, *, live: bool) -> ReleaseStatus:
         weights=release.weights,
         pushed_at=release.pushed_at,
         bytes=sum(file.size for file in release.files),
-        faults=tuple(store.faults(release.files, "full")),
+        faults=tuple(store.ask_faults(release.files, "full")()),
     )

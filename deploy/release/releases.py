@@ -165,9 +165,15 @@ class Store:
         answer = self._ask(*(["inspect", x.path, x.sha256, str(x.size), depth] for x in files))
         return lambda: [FileState(state, int(size)) for state, size in map(str.split, answer())]
 
-    def faults(self, files: Sequence[StoredFile], depth: Literal["quick", "full"]) -> list[str]:
-        states = zip(files, self.ask_states(files, depth)(), strict=True)
-        return [f"{file.name} is {state}" for file, (state, _) in states if state != "ok"]
+    def ask_faults(
+        self, files: Sequence[StoredFile], depth: Literal["quick", "full"]
+    ) -> Callable[[], list[str]]:
+        states = self.ask_states(files, depth)
+        return lambda: [
+            f"{file.name} is {state}"
+            for file, (state, _) in zip(files, states(), strict=True)
+            if state != "ok"
+        ]
 
     def upload(
         self, file: StoredFile, source: Path, offset: int, on_sent: Callable[[int], None]

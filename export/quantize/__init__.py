@@ -1,7 +1,8 @@
 """Convert weight matrices to the format in which a bundle stores them."""
 
-from .blocks import BLOCK, Blocks
+from ..formats import BLOCK, WeightFormat
+from .blocks import Blocks
 from .choose import plan_weights
-from .plan import WeightFormat, WeightPlan
+from .plan import WeightPlan
 
 __all__ = ["BLOCK", "Blocks", "WeightFormat", "WeightPlan", "plan_weights"]

@@ -2,16 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-BlockFormat = Literal["q8", "q4"]
-Floats = NDArray[np.float32]
+from ..formats import BLOCK, FORMATS, StoredFormat
 
-BLOCK = 32
-CODE_RANGE: dict[BlockFormat, tuple[int, int]] = {"q8": (-127, 127), "q4": (-8, 7)}
+Floats = NDArray[np.float32]
 
 # Small enough that the temporaries of one slab stay in the CPU's cache.
 _WEIGHTS_PER_SLAB = 1 << 16
@@ -30,7 +27,7 @@ class Blocks:
         return values.reshape(len(values), -1)[:, :columns]
 
 
-def round_to_blocks(matrix: Floats, format: BlockFormat) -> Blocks:
+def round_to_blocks(matrix: Floats, format: StoredFormat) -> Blocks:
     """Round each weight to the nearest code, at the scale that just covers its block."""
     rows, blocks = len(matrix), -(-matrix.shape[1] // BLOCK)
     codes = np.empty((rows, blocks, BLOCK), np.int8)
@@ -54,16 +51,17 @@ def split_blocks(matrix: Floats) -> Floats:
     return padded.reshape(len(matrix), -1, BLOCK)
 
 
-def covering_scales(values: Floats, format: BlockFormat) -> Floats:
-    """Scales that put each block's largest weight on the lowest code, which q4 has to spare."""
+def covering_scales(values: Floats, format: StoredFormat) -> Floats:
+    """Scales that put each block's largest weight on the lowest code, which may be one to spare."""
     largest = np.take_along_axis(values, np.abs(values).argmax(-1)[..., None], -1)[..., 0]
-    return largest / np.float32(CODE_RANGE[format][0])
+    return largest / np.float32(FORMATS[format].codes[0])
 
 
-def nearest_codes(values: Floats, scales: NDArray[np.float16], format: BlockFormat) -> Floats:
+def nearest_codes(values: Floats, scales: NDArray[np.float16], format: StoredFormat) -> Floats:
     """Codes for values [..., BLOCK] at the scales as they are stored, rounded to f16."""
     codes = values * reciprocal(scales.astype(np.float32))[..., None]
-    return np.clip(np.rint(codes, out=codes), *CODE_RANGE[format], out=codes)
+    allowed = FORMATS[format].codes
+    return np.clip(np.rint(codes, out=codes), allowed[0], allowed[-1], out=codes)
 
 
 def reciprocal(scales: Floats) -> Floats:

@@ -1,20 +1,20 @@
-"""Quantise a language model to 4 bits, layer by layer, while it reads a sample of text.
+"""Quantise a language model to a few bits, layer by layer, while it reads a sample of text.
 
 The text goes through twice, side by side: through the exact weights, and through those rounded so
 far. Each matrix is fitted to give the exact outputs from the disturbed inputs, and then rounded.
 """
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import ops
 from ..errors import SkdeployError
 from ..evaluation import evaluate
+from ..formats import FORMATS
 from ..graph import Graph, is_composite, trace
-from ..language import AttentionSpec, HeadNorm, KVCache, LanguageModel, to_heads
-from ..ops import Rotation
+from ..language import LanguageModel
 from ..ops.layers import EMBED, LINEAR
 from ..primitives import Parameter
 from ..progress import Progress
@@ -22,7 +22,8 @@ from ..shapes import Array, DType, TensorType
 from ..tensor import Node, Tensor
 from .blocks import Blocks, Floats
 from .compensate import Rounder, round_with_search
-from .plan import check_range
+from .passages import PassageCache
+from .plan import WeightPlan, check_range
 
 # A few thousand tokens give only rough correlations, so they are shrunk towards none: a little
 # for rounding, and more for fitting, which would otherwise learn the sample.
@@ -40,51 +41,19 @@ _LARGEST_TOKEN = 5
 
 
 def calibrate(
-    model: LanguageModel, passages: NDArray[np.int32], progress: Progress
+    model: LanguageModel, passages: NDArray[np.int32], plan: WeightPlan, progress: Progress
 ) -> dict[str, Blocks]:
-    """q4 blocks for each of the model's matrices. `passages` holds ids, [count, length]."""
+    """Returns blocks for each of the model's matrices. `passages` holds ids, [count, length]."""
     ids = np.concatenate([passages, passages]).ravel()
 
     def forward(tokens: Tensor) -> Tensor:
-        cache = _Passages(model.attention, 2 * len(passages), passages.shape[1])
+        cache = PassageCache(model.attention, 2 * len(passages), passages.shape[1])
         return model.logits(model.hidden(tokens, cache))
 
     graph = trace(forward, TensorType([len(ids)], DType.I32))
-    calibration = _Calibration(graph, progress)
+    calibration = _Calibration(graph, plan, progress)
     evaluate(graph, ids, observer=calibration.observe)
     return calibration.blocks
-
-
-class _Passages(KVCache):
-    """Attention over passages of one length that lie end to end and do not see each other."""
-
-    def __init__(self, layers: Sequence[AttentionSpec], count: int, length: int) -> None:
-        super().__init__(layers, 0, count * length)
-        self.positions = ops.constant(np.tile(np.arange(length), count), DType.I32)
-        self.count = count
-
-    def attend(
-        self,
-        layer: int,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        *,
-        rotation: Rotation | None = None,
-        q_norm: HeadNorm | None = None,
-        k_norm: HeadNorm | None = None,
-    ) -> Tensor:
-        spec = self.layers[layer]
-
-        def batch(x: Tensor, norm: HeadNorm | None, rotation: Rotation | None) -> Tensor:
-            heads = to_heads(x, spec.head_dim, norm, rotation)
-            return heads.reshape(heads.shape[1], self.count, -1, spec.head_dim).transpose(
-                1, 0, 2, 3
-            )
-
-        operands = batch(q, q_norm, rotation), batch(k, k_norm, rotation), batch(v, None, None)
-        attended = ops.sdpa(*operands, scale=spec.scale, causal=True, window=spec.window)
-        return attended.transpose(0, 2, 1, 3).reshape(*q.shape)
 
 
 class _Inputs:
@@ -94,26 +63,41 @@ class _Inputs:
         norms = np.linalg.norm(exact, axis=1, keepdims=True)
         limit = np.float32(_LARGEST_TOKEN * np.median(norms) or 1)
         weights = 1 / np.maximum(norms, limit)
-        x = disturbed * weights
-        self.moments = x.T @ x
-        self.drift = ((exact - disturbed) * weights).T @ x
-        self.floor = floor * float(self.moments.diagonal().mean() or 1)
-        self.rounder = Rounder(self._shrunk(_ROUNDING_SHRINKAGE))
+        self._x, self._drift = disturbed * weights, (exact - disturbed) * weights
+        self._moments = self._x.T @ self._x
+        self._floor = floor * float(self._moments.diagonal().mean() or 1)
+        self.rounder = Rounder(self._moments + np.diag(self._ridge(_ROUNDING_SHRINKAGE)))
 
     def fit(self, matrix: Floats) -> Floats:
-        """The matrix that best turns the disturbed inputs into the exact outputs."""
-        change = np.linalg.solve(self._shrunk(_FITTING_SHRINKAGE), (matrix @ self.drift).T)
-        return np.asarray(matrix + change.T, np.float32)
+        """Returns the matrix that best turns the disturbed inputs into the exact outputs."""
+        change = matrix
+        for factor in self._correction:
+            change = change @ factor
+        return matrix + change
 
-    def _shrunk(self, shrinkage: float) -> Floats:
-        shrunk: Floats = self.moments + np.diag(shrinkage * self.moments.diagonal() + self.floor)
-        return shrunk
+    @cached_property
+    def _correction(self) -> list[Floats]:
+        """The factors of ridge regression, solved over columns or tokens, whichever are fewer."""
+        x, ridge = self._x, self._ridge(_FITTING_SHRINKAGE)
+        if x.shape[1] <= len(x):
+            return [self._drift.T @ x @ np.linalg.inv(self._moments + np.diag(ridge))]
+        scaled = x / ridge
+        return [
+            self._drift.T,
+            np.linalg.inv(scaled @ x.T + np.eye(len(x), dtype=np.float32)),
+            scaled,
+        ]
+
+    def _ridge(self, shrinkage: float) -> Floats:
+        ridge: Floats = shrinkage * self._moments.diagonal() + self._floor
+        return ridge
 
 
 class _Calibration:
     """Quantises each matrix when the evaluation of the graph comes to it."""
 
-    def __init__(self, graph: Graph, progress: Progress) -> None:
+    def __init__(self, graph: Graph, plan: WeightPlan, progress: Progress) -> None:
+        self.plan = plan
         self.blocks: dict[str, Blocks] = {}
         self.progress = progress
         self.matrices = _weights_of(graph, LINEAR)
@@ -136,13 +120,15 @@ class _Calibration:
         return y + bias[0] if bias else y
 
     def _embedding(self, parameter: Parameter, table: Floats) -> None:
-        check_range(parameter, table, "q4")
+        format = self.plan.format_of(parameter)
+        check_range(parameter, table, format)
         if parameter not in self.matrices.values():
-            self._keep(parameter, round_with_search(table))
+            self._keep(parameter, round_with_search(table, format))
 
     def _linear(self, node: Node, matrix: Floats, exact: Floats, disturbed: Floats) -> Blocks:
         parameter, source = self.matrices[node], node.operands[0].node
-        check_range(parameter, matrix, "q4")
+        format = self.plan.format_of(parameter)
+        check_range(parameter, matrix, format)
         if not (np.isfinite(exact).all() and np.isfinite(disturbed).all()):
             raise SkdeployError(
                 f"The input of {parameter.name} is NaN or infinite on ordinary text, so the "
@@ -150,16 +136,19 @@ class _Calibration:
             )
         tied = parameter in self.tables.values()
         if not self.latest or self.latest[0] is not source:
-            self.latest = source, _Inputs(exact, disturbed, _TIED_FLOOR if tied else _FLOOR)
+            floor = _TIED_FLOOR if tied else _FLOOR
+            self.latest = None  # Its memory is needed for the next.
+            self.latest = source, _Inputs(exact, disturbed, floor)
         inputs = self.latest[1]
         # Fitting a head would change the embedding that is tied to it.
-        blocks = inputs.rounder.round(matrix if node is self.head else inputs.fit(matrix))
+        blocks = inputs.rounder.round(matrix if node is self.head else inputs.fit(matrix), format)
         self._keep(parameter, blocks)
         return blocks
 
     def _keep(self, parameter: Parameter, blocks: Blocks) -> None:
         self.blocks[parameter.name] = blocks
-        self.progress("Calibrating 4-bit weights", len(self.blocks), self.total)
+        step = f"Calibrating {FORMATS[self.plan.format].bits}-bit weights"
+        self.progress(step, len(self.blocks), self.total)
 
 
 def _weights_of(graph: Graph, composite: str) -> dict[Node, Parameter]:

@@ -1,21 +1,22 @@
 """Plan a language model's weights."""
 
-from importlib.resources import files
-from itertools import takewhile
-
-import numpy as np
-from numpy.typing import NDArray
-from tokenizers import Tokenizer
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
 
 from ..checkpoint import Checkpoint
-from ..checkpoint.files import read_start
-from ..errors import SkdeployError
+from ..formats import FORMATS, WeightFormat
+from ..graph import is_composite, trace
 from ..language import LanguageModel
+from ..ops.layers import LINEAR
+from ..primitives import Parameter
 from ..progress import Progress, silent
+from ..shapes import DType, TensorType
+from ..tensor import Tensor
 from .calibrate import calibrate
-from .plan import WeightFormat, WeightPlan
+from .passages import PassageCache, read_passages, read_tokenizer
+from .plan import WeightPlan
 
-_PASSAGE_TOKENS = 256
 _MOST_PASSAGES = 10
 
 
@@ -24,39 +25,34 @@ def plan_weights(
     checkpoint: Checkpoint,
     format: WeightFormat,
     *,
+    wider: Collection[Parameter] = (),
     progress: Progress = silent,
 ) -> WeightPlan:
-    """The plan that keeps the model closest to f32 in this format. Only q4 takes any time."""
-    if format != "q4":
-        return WeightPlan(format)
-    passages = _passages(_tokenizer(checkpoint), model)
-    return WeightPlan(format, calibrated=calibrate(model, passages, progress))
+    """The plan that keeps the model closest to f32 in this format. Calibrating takes time.
+
+    The matrices in `wider` get more bits, if the format has a wider one.
+    """
+    plain = WeightPlan(format)
+    if not FORMATS[format].is_calibrated:
+        return plain
+    tokenizer = read_tokenizer(checkpoint)
+    passages = read_passages("calibration.txt", _MOST_PASSAGES, tokenizer, model, with_noise=True)
+    plan = replace(plain, formats={x.name: FORMATS[format].wider or format for x in wider})
+    return replace(plan, calibrated=calibrate(model, passages, plan, progress))
 
 
-def _tokenizer(checkpoint: Checkpoint) -> Tokenizer:
-    path = checkpoint.folder / "tokenizer.json"
-    content = read_start(path)
-    try:
-        tokenizer = Tokenizer.from_str(content.decode("utf-8-sig"))
-    except Exception as error:  # The library raises nothing more specific.
-        raise SkdeployError(
-            f"{path} is not a tokenizer ({error}). Save the tokenizer again."
-        ) from error
-    # Training scripts leave these settings in the file.
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    return tokenizer
+def sensitive_matrices(model: LanguageModel) -> list[Parameter]:
+    """Returns the head and attention's value projections, where a bit removes the most error."""
+    made: list[Tensor] = []
 
+    class Watching(PassageCache):
+        def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+            made.append(v)
+            return super().attend(layer, q, k, v, **options)
 
-def _passages(tokenizer: Tokenizer, model: LanguageModel) -> NDArray[np.int32]:
-    """The calibration text, cut into rows that each start as the model's prompts do."""
-    encoded = tokenizer.encode((files(__package__) / "calibration.txt").read_text("utf-8"))
-    start = len(list(takewhile(bool, encoded.special_tokens_mask)))
-    bos, text = encoded.ids[:start], [id_ for id_ in encoded.ids[start:] if id_ < model.vocab_size]
-    length = max(1, min(_PASSAGE_TOKENS - start, model.max_positions - start, len(text)))
-    count = min(_MOST_PASSAGES, -(-len(text) // length))
-    offsets = np.linspace(0, len(text) - length, count).astype(int)
-    rows = [text[offset : offset + length] for offset in offsets]
-    # One row of arbitrary tokens stands for all the subjects and languages that the text lacks.
-    rows.append(np.random.RandomState(0).randint(model.vocab_size, size=length).tolist())
-    return np.array([bos + row for row in rows], np.int32)
+    def forward(ids: Tensor) -> Tensor:
+        return model.logits(model.hidden(ids, Watching(model.attention, 1, 1)))
+
+    outputs = trace(forward, TensorType([1], DType.I32)).outputs
+    linear = (y.node.operands[1] for y in (*outputs, *made) if is_composite(y, LINEAR))
+    return [weight.parameter for weight in linear if weight.parameter]

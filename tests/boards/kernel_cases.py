@@ -17,6 +17,7 @@ from skdeploy.export.evaluation import evaluate
 from skdeploy.export.graph import trace
 from skdeploy.export.language import AttentionSpec, GrowingCache, HeadNorm
 from skdeploy.export.quantize import WeightPlan
+from skdeploy.export.quantize.shortlist import GROUP, round_to_2_bits
 from skdeploy.export.shapes import Dim, DType, TensorType
 from skdeploy.export.tensor import weight
 
@@ -32,7 +33,7 @@ ACTIVATIONS = {
 def compile_cases(cases, make_kernels, profile, folder):
     """One module for all the cases. `make_kernels(profile, plan)` gives the KernelSet."""
     graphs = {
-        f"{case.name}_{entry}": case.graph(make_kernels(profile, WeightPlan(case.format)), tokens)
+        f"{case.name}_{entry}": case.graph(make_kernels(profile, case.plan), tokens)
         for case in cases
         for entry, tokens in ENTRIES.items()
     }
@@ -74,6 +75,14 @@ class Case:
     format: str
     results = 1
 
+    @property
+    def plan(self):
+        return WeightPlan(self.format)
+
+    @property
+    def is_quantised(self):
+        return self.plan.is_quantised
+
     def random(self, label, *shape):
         seed = zlib.crc32(f"{self.name} {label}".encode())
         return np.random.default_rng(seed).standard_normal(shape, np.float32)
@@ -86,8 +95,8 @@ class Case:
 
     def stored(self, matrix):
         """What is left of a matrix in this case's format."""
-        plan, parameter = WeightPlan(self.format), matrix.parameter
-        if self.format in ("q8", "q4"):
+        plan, parameter = self.plan, matrix.parameter
+        if plan.is_quantised:
             return ops.constant(plan.blocks(parameter).dequantize(parameter.shape[1]))
         return ops.constant(plan.floats(parameter).astype(np.float32))
 
@@ -155,7 +164,7 @@ class ProjectCase(Case):
         if not self.norm:
             arrays[0][0] = 0
         # Quantised products may round the activations to 8 bits.
-        self.check_rows(call, exact, 2e-2 if self.format in ("q8", "q4") else 1e-5, *arrays)
+        self.check_rows(call, exact, 2e-2 if self.is_quantised else 1e-5, *arrays)
         arrays[0][-2:, -1] = np.inf, np.nan
         [y] = call("many", *arrays)
         assert np.isfinite(y[:-2]).all()
@@ -176,6 +185,20 @@ class ExtremeProjectCase(ProjectCase):
         x = np.float32([[1], [-3e30], [1e-20], [-1]]) * np.ones(self.columns, np.float32)
         [y], expected = call("many", x), reference(self.plain, x)
         np.testing.assert_allclose(y, expected, rtol=1e-4)
+
+
+class MixedProjectCase(ProjectCase):
+    @property
+    def plan(self):
+        return WeightPlan(self.format, formats={f"{self.name}.2": "q6"})
+
+
+class CoarseProjectCase(ProjectCase):
+    @cached_property
+    def plan(self):
+        matrix = self.parts[0][0].parameter
+        blocks = {matrix.name: round_to_2_bits(matrix.read())}
+        return WeightPlan(self.format, formats={matrix.name: "q2"}, calibrated=blocks)
 
 
 @dataclass(frozen=True)
@@ -216,14 +239,15 @@ class GreedyCase(Case):
     width: int
 
     def graph(self, kernels, tokens):
-        return trace(kernels.greedy, TensorType([1, self.width]))
+        return trace(kernels.greedy, TensorType([tokens, self.width]))
 
     def check(self, call, exact):
-        last = self.width - 1
-        for changes in ({}, {last: 9}, {last // 2: 9, last: 9, 1: 9}, {last: np.nan}, {0: -np.inf}):
-            logits = self.random("logits", 1, self.width) - 10
-            logits[0, list(changes)] = list(changes.values())
-            assert call("one", logits)[0] == reference(ops.greedy, logits)
+        last, logits = self.width - 1, self.random("logits", 5, self.width) - 10
+        cases = {}, {last: 9}, {last // 2: 9, last: 9, 1: 9}, {last: np.nan}, {0: -np.inf}
+        for row, changes in zip(logits, cases, strict=True):
+            row[list(changes)] = list(changes.values())
+            assert call("one", row[None])[0] == reference(ops.greedy, row[None])
+        assert call("many", logits)[0].tolist() == reference(ops.greedy, logits).tolist()
 
 
 @dataclass(frozen=True)
@@ -275,6 +299,10 @@ class SelfAttentionCase(Case):
     def width(self):
         return (self.spec.heads + 2 * self.spec.kv_heads) * self.spec.head_dim
 
+    @property
+    def tolerance(self):
+        return 3e-3 if self.is_quantised else 2e-5
+
     def extras(self, cos, sin):
         norms = [HeadNorm(self.vector(label, self.spec.head_dim, 1), 1e-6) for label in "qk"]
         q_norm, k_norm = norms if self.head_norms else (None, None)
@@ -318,12 +346,52 @@ class SelfAttentionCase(Case):
         angles = 3 * self.random("angles", len(qkv), self.pairs or 1)
         arrays = qkv, np.cos(angles), np.sin(angles)
         y = self.run(call, self.chunks, arrays)
-        tolerance = 3e-3 if self.format in ("q8", "q4") else 2e-5
-        assert_close(y, reference(self.plain, *arrays), tolerance)
+        assert_close(y, reference(self.plain, *arrays), self.tolerance)
         if exact:
             np.testing.assert_array_equal(y, self.run(call, self.chunks[::-1], arrays))
         qkv[0, self.spec.heads * self.spec.head_dim] = np.nan
         assert np.isnan(self.run(call, [2], arrays)[:, 0]).all()
+
+
+class NarrowCacheCase(SelfAttentionCase):
+    tolerance = 3e-2
+
+    @property
+    def plan(self):
+        return WeightPlan(self.format, has_narrow_cache=True)
+
+
+@dataclass(frozen=True)
+class ShortlistCase(Case):
+    """The estimates are noise with many ties, so the choice tells which groups were scored."""
+
+    rows: int
+    columns: int
+    groups: int
+    results = 2
+
+    def graph(self, kernels, tokens):
+        table = self.matrix("table", self.rows, self.columns).parameter
+
+        def choose(x, estimates):
+            chosen = kernels.greedy_among(x, table, estimates, self.groups)
+            return [chosen, kernels.project(Projection(x, (table,)))]
+
+        return trace(choose, TensorType([tokens, self.columns]), TensorType([tokens, self.rows]))
+
+    def check(self, call, exact):
+        x = self.random("x", 40, self.columns)
+        estimates = np.round(2 * self.random("estimates", 40, self.rows)) - 4.5
+        estimates[::2, -1], estimates[1] = 9, -1
+        x[-2, 3] = np.nan
+        best = np.maximum.reduceat(estimates, range(0, self.rows, GROUP), axis=1)
+        ranks = np.argsort(np.argsort(-best, kind="stable"))
+        is_listed = np.repeat(ranks < self.groups, GROUP, axis=1)[:, : self.rows]
+        chosen, logits = call("many", x, estimates)
+        expected = np.where(is_listed, logits, -np.inf).argmax(1)
+        expected[-2] = -1
+        assert chosen.tolist() == expected.tolist()
+        assert call("one", x[-1:], estimates[-1:])[0].tolist() == [expected[-1]]
 
 
 CASES = [
@@ -334,13 +402,18 @@ CASES = [
     ProjectCase("bf16_gated", "bf16", (20, 20), 33, 3, activation="gelu_tanh", gated=True),
     ProjectCase("f16_tiny", "f16", (3,), 5, 9),
     ExtremeProjectCase("q8_extreme", "q8", (16,), 64, 4),
+    ProjectCase("q6_gated", "q6", (45, 45), 75, 7, "rms", "silu", gated=True),
+    MixedProjectCase("mixed", "q4", (20, 7, 19), 40, 5, "rms", bias=True, residual=True),
+    CoarseProjectCase("q2_residual", "q4", (45,), 75, 5, residual=True),
+    ExtremeProjectCase("q6_extreme", "q6", (16,), 64, 4),
     ExtremeProjectCase("q4_extreme", "q4", (16,), 64, 4),
     *(
         EmbedCase(f"embed_{format}", format, 37, 45)
-        for format in ("q8", "q4", "bf16", "f16", "f32")
+        for format in ("q8", "q6", "q4", "bf16", "f16", "f32")
     ),
     NormCase("rms_norm", "f32", "rms", 44),
     NormCase("layer_norm", "f32", "layer", 7),
+    ShortlistCase("shortlist", "q6", 2309, 40, 11),
     GreedyCase("greedy", "f32", 371),
     GreedyCase("greedy_tiny", "f32", 3),
     AttentionCase("encoder", "f32", AttentionSpec(2, 2, 64), 29, 261),

@@ -15,6 +15,7 @@ from skdeploy.export.quantize import WeightPlan
 from tests.boards.kernel_cases import (
     CASES,
     EmbedCase,
+    NarrowCacheCase,
     ProjectCase,
     SelfAttentionCase,
     caller,
@@ -24,23 +25,42 @@ from tests.support.needs import need
 
 # Each board's kernels share their work out for another number of threads. `host` is there for
 # AVX-512, which qemu lacks.
-THREADS = {"host": 2, "x86-64": 5, "arm64": 4, "arm64-dotprod": 8, "arm32": 3, "arm32-dotprod": 1}
+THREADS = {
+    "host": 2,
+    "x86-64": 5,
+    "arm64": 4,
+    "arm64-dotprod": 8,
+    "arm64-i8mm": 2,
+    "arm32": 3,
+    "arm32-dotprod": 1,
+}
 QEMU = {"x86_64": "qemu-x86_64", "aarch64": "qemu-aarch64", "armv7": "qemu-arm"}
+
+CPU_ONLY = [
+    ProjectCase("several_panels", "q4", (35,), 1200, 9),
+    NarrowCacheCase(
+        "narrow", "q8", AttentionSpec(9, 3, 64), (1, 63, 64, 1, 9, 64, 64, 1), pairs=32
+    ),
+    NarrowCacheCase(
+        "narrow_ring", "q8", AttentionSpec(7, 1, 32, 33), (31, 64, 1, 35, 1, 64, 1), value_size=1e6
+    ),
+]
 
 # The most that a kernel keeps on its stack, and a row just too wide for that.
 LARGEST = [
     ProjectCase("fills_the_stack", "f32", (5,), 7168, 3),
     ProjectCase("passes_the_stack", "f32", (5,), 7169, 3),
     SelfAttentionCase("largest_head", "q8", AttentionSpec(12, 1, LARGEST_HEAD), (3, 1), pairs=256),
+    NarrowCacheCase("largest_narrow", "q8", AttentionSpec(12, 1, LARGEST_HEAD), (3, 1)),
 ]
 
 
 def cases_for(board):
-    """Dot-product instructions change only the kernels that read quantised weights."""
-    if not board.endswith("dotprod"):
-        return CASES + LARGEST if board == "host" else CASES
-    matrices = (case for case in CASES if isinstance(case, ProjectCase | EmbedCase))
-    return [case for case in matrices if case.format in ("q8", "q4")]
+    """Later ARM instructions change only the kernels that multiply integers."""
+    kinds = {"dotprod": ProjectCase | EmbedCase | NarrowCacheCase, "i8mm": ProjectCase}
+    if kind := kinds.get(board.rpartition("-")[2]):
+        return [case for case in CASES + CPU_ONLY if isinstance(case, kind) and case.is_quantised]
+    return CASES + CPU_ONLY + (LARGEST if board == "host" else [])
 
 
 @pytest.fixture(scope="module")

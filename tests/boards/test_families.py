@@ -3,15 +3,18 @@
 import numpy as np
 import pytest
 
+from skdeploy.boards.profile import load_profile
 from skdeploy.boards.protocol import GENERATE, Request
 from skdeploy.deploy.bundles.building import build
 from skdeploy.deploy.bundles.bundle import MODULE, PARAMETERS
+from skdeploy.deploy.bundles.planning import plan_language_model
+from skdeploy.deploy.bundles.staging import Recipe
 from skdeploy.deploy.device.session import run_request
 from skdeploy.deploy.release.connection import connect
 from skdeploy.export.checkpoint import Checkpoint
 from skdeploy.export.language import reference_logits
 from skdeploy.export.models import load_model
-from skdeploy.export.quantize import plan_weights
+from skdeploy.export.progress import silent
 from tests.support import checkpoints
 from tests.support.bundles import tiny_bundle
 from tests.support.runners import run_module
@@ -105,7 +108,8 @@ def test_narrow_weights_give_what_numpy_does_with_them(
     tmp_path, family, target, weights, kernels, tolerance
 ):
     checkpoint, case = Checkpoint.open(checkpoints.tiny(family)), checkpoints.reference(family)[-1]
-    plan = plan_weights(load_model(checkpoint), checkpoint, weights)
+    recipe = Recipe(load_profile(target), weights, kernels=kernels)
+    plan = plan_language_model(load_model(checkpoint), checkpoint, recipe, silent)
     model = load_model(Checkpoint.open(checkpoints.write_rounded(tmp_path, family, plan)))
     forced = case.token_ids[:-1]
     expected = reference_logits(model, case.prompt_ids + forced, start=len(case.prompt_ids) - 1)

@@ -20,6 +20,7 @@ from tests.boards.kernel_cases import (
     GreedyCase,
     ProjectCase,
     SelfAttentionCase,
+    ShortlistCase,
     compile_cases,
 )
 from tests.support.lavapipe import call_on_lavapipe
@@ -59,6 +60,10 @@ class ShardedProjectCase(Sharded, ProjectCase):
     pass
 
 
+class ShardedShortlistCase(Sharded, ShortlistCase):
+    pass
+
+
 class ShardedEmbedCase(Sharded, EmbedCase):
     pass
 
@@ -76,6 +81,7 @@ ALL_CASES = [
     SelfAttentionCase("widest", "q4", AttentionSpec(2, 1, 256), (9, 1), pairs=128, head_norms=True),
     SelfAttentionCase("narrow_odd", "q8", AttentionSpec(1, 1, 13), (1, 5)),
     ShardedProjectCase("shards", "f16", (30, 30), 75, 9, "rms", "silu", True, True, True),
+    ShardedShortlistCase("shortlist_shards", "q8", 150, 45, 3),
     ShardedEmbedCase("embed_shards", "q8", 150, 45),
 ]
 
@@ -99,7 +105,7 @@ def test_kernel_equals_its_decomposition(module, case):
 
 
 def test_the_kernels_work_in_a_desktops_subgroups_of_32(tmp_path):
-    names = {"q8_long_rows", "embed_q4", "greedy_many_runs", "narrow_odd"}
+    names = {"q8_long_rows", "embed_q4", "greedy_many_runs", "narrow_odd", "shortlist"}
     cases = [case for case in ALL_CASES if case.name in names]
     module = compile_cases(cases, vulkan_kernels, load_profile("desktop-gpu"), tmp_path)
     assert len(cases) == len(names)

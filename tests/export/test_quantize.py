@@ -8,11 +8,12 @@ from tokenizers import Tokenizer
 
 from skdeploy.export.checkpoint import Checkpoint
 from skdeploy.export.errors import SkdeployError
+from skdeploy.export.formats import FORMATS
 from skdeploy.export.language import reference_logits
 from skdeploy.export.models import load_model
 from skdeploy.export.primitives import Parameter
 from skdeploy.export.quantize import BLOCK, WeightPlan, plan_weights
-from skdeploy.export.quantize.blocks import CODE_RANGE, round_to_blocks, split_blocks
+from skdeploy.export.quantize.blocks import round_to_blocks, split_blocks
 from skdeploy.export.quantize.compensate import Rounder, round_with_search
 from tests.support import checkpoints
 
@@ -29,12 +30,12 @@ def random_matrix(seed):
 
 
 @pytest.mark.parametrize("seed", range(10))
-@pytest.mark.parametrize(("format", "steps"), [("q8", 0.57), ("q4", 1.01)])
+@pytest.mark.parametrize(("format", "steps"), [("q8", 0.57), ("q6", 1.01), ("q4", 1.01)])
 def test_blocks_stay_within_a_step(seed, format, steps):
     matrix = random_matrix(seed)
     rows, columns = matrix.shape
     blocks = WeightPlan(format).blocks(parameter(matrix))
-    low, high = CODE_RANGE[format]
+    low, *_, high = FORMATS[format].codes
     assert (blocks.codes.dtype, blocks.scales.dtype) == (np.int8, np.float16)
     assert blocks.codes.shape == (rows, -(-columns // BLOCK), BLOCK)
     assert low <= blocks.codes.min() and blocks.codes.max() <= high
@@ -74,13 +75,13 @@ def test_floats_round_to_their_type(format, dtype):
 )
 def test_weights_out_of_range_are_refused(format, value, message):
     plan = WeightPlan(format)
-    convert = plan.blocks if format in CODE_RANGE else plan.floats
+    convert = plan.blocks if FORMATS[format].is_quantised else plan.floats
     with pytest.raises(SkdeployError, match=f"layer.weight.*{message}"):
         convert(parameter([[1, value]]))
 
 
 def test_unknown_format_is_refused():
-    with pytest.raises(SkdeployError, match=r"'int8'.*q8, q4"):
+    with pytest.raises(SkdeployError, match=r"'int8'.*q8, q6, q4"):
         WeightPlan("int8")
 
 
@@ -89,7 +90,7 @@ def test_searching_scales_beats_covering_them(seed):
     matrix = random_matrix(seed)
     searched, plain = (
         np.square(blocks.dequantize(matrix.shape[1]) - matrix).sum()
-        for blocks in (round_with_search(matrix), round_to_blocks(matrix, "q4"))
+        for blocks in (round_with_search(matrix, "q4"), round_to_blocks(matrix, "q4"))
     )
     assert searched < plain
 
@@ -100,7 +101,7 @@ def test_compensation_halves_the_output_error_for_correlated_inputs(rows, column
     matrix = random.standard_normal((rows, columns), np.float32)
     mixing = random.standard_normal((columns, columns)) / np.arange(1, columns + 1)[:, None]
     x = (random.standard_normal((1000, columns)) @ mixing).astype(np.float32)
-    blocks = Rounder(x.T @ x + np.eye(columns, dtype=np.float32)).round(matrix)
+    blocks = Rounder(x.T @ x + np.eye(columns, dtype=np.float32)).round(matrix, "q4")
     compensated, plain = (
         np.square(x @ (each.dequantize(columns) - matrix).T).sum()
         for each in (blocks, round_to_blocks(matrix, "q4"))

@@ -166,7 +166,7 @@ def write_rounded(folder, family, plan):
     tensors = {key: values.astype(np.float32) for key, values in load_file(path).items()}
     for key, values in tensors.items():
         matrix = Parameter(key, values.shape, values.copy)
-        if values.ndim == 2 and plan.format_of(matrix) in ("q8", "q4"):
+        if values.ndim == 2 and plan.is_quantised:
             values[:] = plan.blocks(matrix).dequantize(values.shape[1])
         elif values.ndim == 2:
             values[:] = plan.floats(matrix)

@@ -1,15 +1,18 @@
-"""Attention with a running softmax, so that its scratch memory does not grow with the position.
+"""Attention, a segment of positions at a time, so that its scratch memory stays small.
 
-Segments start at fixed positions and a hidden position adds exactly zero, so a query gets the
-same bits whichever others share its tile.
+Each segment gives a query a summary: its weighted values, its largest score, and the sum of its
+weights. Summaries are merged in order. Segments start at fixed positions and a hidden position adds
+exactly zero, so a query gets the same bits whichever others share its tile, and whichever thread
+makes a summary.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from math import gcd
 
 from ..builder import Buffer, Var, ceil_div, local_array, loop, when, workgroup_id
 from ..launch import Extents, Memory, Program
-from ..values import F32, I32, Index, Value, const, maximum, minimum, select
+from ..values import F32, I32, Index, Value, const, fma, maximum, minimum, select, vector
 from .heads import HEAD_LANES, Heads
 from .isa import InstructionSet
 from .keyvalues import POSITIONS, SEGMENT, Cache, KeyValues, Tile
@@ -19,24 +22,52 @@ LARGEST_HEAD = 512
 
 _LOWEST = -3e38
 _LANES = 16
-_TILE_ROWS = 6
 _TILES_PER_WORKGROUP = 4
-_QUERY_VALUES_PER_WORKGROUP = _TILE_ROWS * LARGEST_HEAD
+_QUERY_VALUES_PER_WORKGROUP = 3 * LARGEST_HEAD
 
 
 @dataclass(frozen=True)
-class Scratch:
-    """A workgroup's state, with a row for each of its queries."""
+class Summaries:
+    """The layout of a summary: a head of values, the peak, the total, and padding."""
 
-    queries: Buffer
-    mixed: Buffer
-    peaks: Buffer
-    totals: Buffer
+    head: Heads
+
+    @property
+    def words(self) -> int:
+        return self.head.padded_size + _LANES
+
+    def clear(self, summaries: Buffer, at: Index) -> None:
+        for offset in loop(at, at + self.words, _LANES):
+            summaries.store(offset, const(0, F32[_LANES]))
+        summaries.store(at + self.head.padded_size, const(_LOWEST, F32))
+
+    def merge(self, merged: Buffer, at: Index, later: Buffer, later_at: Value) -> None:
+        size = self.head.padded_size
+        peaks = merged.load(at + size), later.load(later_at + size)
+        peak = maximum(*peaks)
+        factors = exp(vector([*peaks, *peaks]) - peak)
+        for offset in loop(0, size, HEAD_LANES):
+            earlier = merged.load(at + offset, HEAD_LANES) * factors[0]
+            merged.store(
+                at + offset, fma(later.load(later_at + offset, HEAD_LANES), factors[1], earlier)
+            )
+        earlier = merged.load(at + size + 1) * factors[0]
+        merged.store(at + size + 1, fma(later.load(later_at + size + 1), factors[1], earlier))
+        merged.store(at + size, peak)
+
+    def finish(self, merged: Buffer, at: Index, y: Buffer, head: Value) -> None:
+        # The largest weight is 1, so a smaller total means that the query saw no key.
+        factor = 1.0 / maximum(0.5, merged.load(at + self.head.padded_size + 1))
+        for offset, count in spans(self.head.size, HEAD_LANES):
+            y.store(head * self.head.size + offset, merged.load(at + offset, count) * factor)
 
 
 @dataclass(frozen=True)
-class Attend(Program):
-    """Takes the extents `tokens` and `keys`. Query i stands at position keys - tokens + i."""
+class Attention(Program):
+    """Takes the extents `tokens` and `keys`. Query i stands at position keys - tokens + i.
+
+    A workgroup has the queries of one key head: those of one token, then of the next.
+    """
 
     isa: InstructionSet
     queries: Heads
@@ -48,41 +79,36 @@ class Attend(Program):
     """How far back a query sees, itself included; 0 is no limit."""
     ahead: int | None
     """How far ahead it sees; None is no limit."""
-    single_token_threads: int | None = None
-    """Set for one token, whose heads are shared out and whose key and value are still to write."""
 
     @property
-    def _most_rows(self) -> int:
-        return min(_TILE_ROWS, self.isa.accumulators // 2)
+    def summaries(self) -> Summaries:
+        return Summaries(self.queries)
 
     @property
-    def _share(self) -> int:
-        """The heads of a workgroup. All read one key head, so more of them save memory traffic."""
-        group = self.heads // self.kv_heads
-        if self.single_token_threads is None:
-            return group
-        most = max(1, min(self._most_rows, self.heads // self.single_token_threads))
-        return max(share for share in range(1, most + 1) if group % share == 0)
+    def _group(self) -> int:
+        return self.heads // self.kv_heads
 
     @property
     def _tile_rows(self) -> int:
-        return self._share if self.single_token_threads else self._most_rows
+        fit = _QUERY_VALUES_PER_WORKGROUP // self.queries.padded_size
+        return min(self.source.most_queries(self.isa), fit)
 
     @property
     def _slots(self) -> int:
-        """The queries of a workgroup: its heads of one token, then of the next."""
+        """The queries of a workgroup."""
         fit = _QUERY_VALUES_PER_WORKGROUP // (self._tile_rows * self.queries.padded_size)
-        return self._tile_rows * (
-            1 if self.single_token_threads else min(_TILES_PER_WORKGROUP, fit)
-        )
+        return self._tile_rows * min(_TILES_PER_WORKGROUP, fit)
 
     def workgroups(self, extents: Extents) -> Sequence[Index]:
-        return [ceil_div(extents["tokens"] * self._share, self._slots), self.heads // self._share]
+        return [ceil_div(extents["tokens"] * self._group, self._slots), self.kv_heads]
+
+    def _live_slots(self, extents: Extents) -> Value:
+        return minimum(extents["tokens"] * self._group - workgroup_id(0) * self._slots, self._slots)
 
     def _row(self, extents: Extents, slot: Index) -> tuple[Value, Value]:
         """A slot's token and head. Slots past the last query repeat it."""
-        row = minimum(workgroup_id(0) * self._slots + slot, extents["tokens"] * self._share - 1)
-        return row // self._share, workgroup_id(1) * self._share + row % self._share
+        row = minimum(workgroup_id(0) * self._slots + slot, extents["tokens"] * self._group - 1)
+        return row // self._group, workgroup_id(1) * self._group + row % self._group
 
     def _visible(self, extents: Extents, slot: Index) -> tuple[Value, Value]:
         keys = extents["keys"]
@@ -90,47 +116,48 @@ class Attend(Program):
         start = maximum(after - self.window, 0) if self.window else const(0)
         return start, keys if self.ahead is None else minimum(after + self.ahead, keys)
 
-    def run(self, memory: Memory, extents: Extents) -> None:
-        kv_head = workgroup_id(1) * self._share // (self.heads // self.kv_heads)
-        if self.single_token_threads and isinstance(self.source, Cache):
-            # Workgroups that share a key head all store the same bytes.
-            self.source.write(memory, const(0), kv_head, extents["keys"] - 1)
-        scratch, rows = self._start(memory, extents), self._tile_rows
-        weights = local_array(F32, rows * SEGMENT)
-        live = minimum(extents["tokens"] * self._share - workgroup_id(0) * self._slots, self._slots)
-        first_segment = self._visible(extents, 0)[0] // SEGMENT * SEGMENT
-        for segment in loop(first_segment, self._visible(extents, live - 1)[1], SEGMENT):
-            for slot in loop(0, live, rows):
-                start = maximum(segment, self._visible(extents, slot)[0])
-                stop = minimum(segment + SEGMENT, self._visible(extents, slot + rows - 1)[1])
-                first = slot * self.queries.padded_size
-                tile = Tile(self.isa, rows, kv_head, start, stop, scratch.queries, first, weights)
-                with when(start < stop):
-                    for block in loop(start // POSITIONS * POSITIONS, stop, POSITIONS):
-                        self.source.score(memory, tile, block)
-                    for row in loop(0, rows):
-                        peak = self._mask(tile, row, *self._visible(extents, slot + row))
-                        self._weigh(memory, tile, scratch, row, slot + row, peak)
-                    self.source.mix(memory, tile, scratch.mixed)
-        for slot in loop(0, live):
-            self._finish(memory, extents, scratch, slot)
+    def _read_queries(self, memory: Memory, extents: Extents) -> Buffer:
+        words = self.source.query_words
+        head = local_array(F32, self.queries.padded_size)
+        queries = local_array(self.source.query_element, self._slots * words)
+        for slot in loop(0, ceil_div(self._live_slots(extents), self._tile_rows) * self._tile_rows):
+            self.queries.read(memory, *self._row(extents, slot), head, 0)
+            self.source.store_query(head, self.scale, queries, slot * words)
+        return queries
 
-    def _start(self, memory: Memory, extents: Extents) -> Scratch:
-        size = self.queries.padded_size
-        scratch = Scratch(*(local_array(F32, self._slots * n) for n in (size, size, 1, _LANES)))
-        for slot in loop(0, self._slots):
-            self.queries.read(memory, *self._row(extents, slot), scratch.queries, slot * size)
-            for at in loop(slot * size, (slot + 1) * size, HEAD_LANES):
-                scratch.queries.store(at, scratch.queries.load(at, HEAD_LANES) * self.scale)
-                scratch.mixed.store(at, const(0, F32[HEAD_LANES]))
-            scratch.peaks.store(slot, const(_LOWEST, F32))
-            scratch.totals.store(slot * _LANES, const(0, F32[_LANES]))
-        return scratch
+    def _summarise(
+        self, memory: Memory, extents: Extents, queries: Buffer, segment: Value
+    ) -> Iterator[tuple[Value, Buffer, Value]]:
+        """Gives each slot that may see the segment, and where its summary is."""
+        rows, words, live = self._tile_rows, self.summaries.words, self._live_slots(extents)
+        weights, summaries = local_array(F32, rows * SEGMENT), local_array(F32, rows * words)
+        for slot in loop(0, live, rows):
+            start = maximum(segment, self._visible(extents, slot)[0])
+            stop = minimum(segment + SEGMENT, self._visible(extents, slot + rows - 1)[1])
+            first = slot * self.source.query_words
+            tile = Tile(self.isa, rows, workgroup_id(1), start, stop, queries, first, weights)
+            with when(start < stop):
+                for block in loop(start // POSITIONS * POSITIONS, stop, POSITIONS):
+                    self.source.score(memory, tile, block)
+                for row in loop(0, rows):
+                    self.summaries.clear(summaries, row * words)
+                    peak = self._mask(tile, row, *self._visible(extents, slot + row))
+                    at = row * words + self.queries.padded_size
+                    summaries.store(at, peak)
+                    summaries.store(at + 1, self._weigh(memory, tile, row, peak))
+                self.source.mix(memory, tile, summaries, words)
+                for row in loop(0, minimum(rows, live - slot)):
+                    yield slot + row, summaries, row * words
+
+    def _positions(self, tile: Tile) -> Iterator[Value]:
+        return loop(
+            tile.start // POSITIONS * POSITIONS, ceil_div(tile.stop, POSITIONS) * POSITIONS, _LANES
+        )
 
     def _mask(self, tile: Tile, row: Value, start: Value, stop: Value) -> Value:
-        """Hide the scores outside start..stop, and give the largest of the rest."""
+        """Hides the scores outside start..stop, and returns the largest of the rest."""
         peak = Var(const(_LOWEST, F32[_LANES]))
-        for position in loop(tile.start // _LANES * _LANES, tile.stop, _LANES):
+        for position in self._positions(tile):
             at = row * SEGMENT + position % SEGMENT
             positions = const(range(_LANES), I32[_LANES]) + position.to(I32)
             visible = positions < stop.to(I32)
@@ -141,31 +168,95 @@ class Attend(Program):
             peak.value = maximum(scores, peak.value)
         return reduce(peak.value, maximum)
 
-    def _weigh(
-        self, memory: Memory, tile: Tile, scratch: Scratch, row: Value, slot: Value, peak: Value
-    ) -> None:
-        """Turn a row's scores into weights, and shrink what earlier segments gave to match."""
-        size, earlier = self.queries.padded_size, scratch.peaks.load(slot)
-        total = Var(scratch.totals.load(slot * _LANES, _LANES))
-        with when(peak > earlier):
-            shrink = exp((earlier - peak).splat(4))[0]
-            total.value *= shrink
-            for at in loop(slot * size, (slot + 1) * size, HEAD_LANES):
-                scratch.mixed.store(at, scratch.mixed.load(at, HEAD_LANES) * shrink)
-        peak = maximum(peak, earlier)
-        scratch.peaks.store(slot, peak)
-        for position in loop(tile.start // _LANES * _LANES, tile.stop, _LANES):
+    def _weigh(self, memory: Memory, tile: Tile, row: Value, peak: Value) -> Value:
+        """Turns a row's scores into weights, and returns their sum."""
+        total = Var(const(0, F32[_LANES]))
+        for position in self._positions(tile):
             at = row * SEGMENT + position % SEGMENT
             weights = exp(tile.weights.load(at, _LANES) - peak)
             total.value += weights
             tile.weights.store(at, self.source.scale_weights(memory, tile, position, weights))
-        scratch.totals.store(slot * _LANES, total.value)
+        return reduce(total.value)
 
-    def _finish(self, memory: Memory, extents: Extents, scratch: Scratch, slot: Value) -> None:
-        token, head = self._row(extents, slot)
-        # The largest weight is 1, so a smaller total means that the query saw no key.
-        factor = 1.0 / maximum(0.5, reduce(scratch.totals.load(slot * _LANES, _LANES)))
-        for offset, count in spans(self.queries.size, HEAD_LANES):
-            values = scratch.mixed.load(slot * self.queries.padded_size + offset, count)
-            at = (token * self.heads + head) * self.queries.size + offset
-            memory["y"].view(F32).store(at, values * factor)
+
+class Attend(Attention):
+    """Takes any number of tokens, and merges each summary as it is made."""
+
+    def run(self, memory: Memory, extents: Extents) -> None:
+        summaries, live = self.summaries, self._live_slots(extents)
+        queries = self._read_queries(memory, extents)
+        merged = local_array(F32, self._slots * summaries.words)
+        for slot in loop(0, live):
+            summaries.clear(merged, slot * summaries.words)
+        first = self._visible(extents, 0)[0] // SEGMENT * SEGMENT
+        for segment in loop(first, self._visible(extents, live - 1)[1], SEGMENT):
+            for slot, later, at in self._summarise(memory, extents, queries, segment):
+                summaries.merge(merged, slot * summaries.words, later, at)
+        for slot in loop(0, live):
+            token, head = self._row(extents, slot)
+            summaries.finish(
+                merged, slot * summaries.words, memory["y"].view(F32), token * self.heads + head
+            )
+
+
+def _segments(keys: Value, window: int) -> tuple[Index, Index]:
+    """Returns the first segment that the last position sees, and how many it does."""
+    first = maximum(keys - window, 0) // SEGMENT if window else const(0)
+    return first, ceil_div(keys, SEGMENT) - first
+
+
+@dataclass(frozen=True)
+class Summarise(Attention):
+    """Shares one token's segments among threads, and writes its key and value to a cache."""
+
+    threads: int
+
+    @property
+    def _tile_rows(self) -> int:
+        return -(-self._group // -(-self._group // super()._tile_rows))
+
+    def _ways(self, extents: Extents) -> Value:
+        count = _segments(extents["keys"], self.window)[1]
+        return minimum(count, self.threads // gcd(self.threads, self.kv_heads))
+
+    def workgroups(self, extents: Extents) -> Sequence[Index]:
+        return [*super().workgroups(extents), self._ways(extents)]
+
+    def run(self, memory: Memory, extents: Extents) -> None:
+        first, count = _segments(extents["keys"], self.window)
+        way, ways, words = workgroup_id(2), self._ways(extents), self.summaries.words
+        if isinstance(self.source, Cache):
+            # Workgroups that share a key head all store the same bytes.
+            with when((way + 1).eq(ways)):
+                self.source.write(memory, const(0), workgroup_id(1), extents["keys"] - 1)
+        queries = self._read_queries(memory, extents)
+        for index in loop(way * count // ways, (way + 1) * count // ways):
+            for slot, made, at in self._summarise(
+                memory, extents, queries, (index + first) * SEGMENT
+            ):
+                place = (index * self.heads + self._row(extents, slot)[1]) * words
+                for offset in loop(0, words, _LANES):
+                    memory["summaries"].view(F32).store(
+                        place + offset, made.load(at + offset, _LANES)
+                    )
+
+
+@dataclass(frozen=True)
+class MergeSummaries(Program):
+    """Finishes what `Summarise` began. It is too little work to share out."""
+
+    summaries: Summaries
+    heads: int
+    window: int
+
+    def workgroups(self, extents: Extents) -> Sequence[Index]:
+        return [1]
+
+    def run(self, memory: Memory, extents: Extents) -> None:
+        summaries, made = self.summaries, memory["summaries"].view(F32)
+        merged = local_array(F32, summaries.words)
+        for head in loop(0, self.heads):
+            summaries.clear(merged, 0)
+            for index in loop(0, _segments(extents["keys"], self.window)[1]):
+                summaries.merge(merged, 0, made, (index * self.heads + head) * summaries.words)
+            summaries.finish(merged, 0, memory["y"].view(F32), head)

@@ -29,6 +29,8 @@ class Dot(ABC):
     activation: Type = I8
     unsigned = False
     """Whether the instruction takes 8-bit weights as unsigned."""
+    is_seeded = False
+    """Whether sums start from a prepared value, which `Quantized` explains."""
     sums: Type
 
     def widen(self, codes: Value) -> Value:
@@ -125,6 +127,10 @@ class NeonDot(Dot):
         return intrinsic(f"llvm.{self.names.sdot}", self.sums, sums, *weights, *inputs)
 
 
+class SeededNeonDot(NeonDot):
+    is_seeded = True
+
+
 @dataclass(frozen=True)
 class NeonNibbles(Dot):
     """Widening multiply-adds. A lane sums 16 products of at most 15 * 127, which 16 bits hold."""
@@ -186,6 +192,17 @@ class Streaming:
     """How many bytes ahead to ask for."""
     level: int
     """The cache level to ask them into."""
+    streams: int = 1
+    """How many places a thread reads at once. Each gets a hardware prefetcher of its own."""
+
+
+@dataclass(frozen=True)
+class PanelShape:
+    """The sums that a product over unpacked weights keeps in registers."""
+
+    rows: int
+    tokens: int
+    uses_i8mm: bool = False
 
 
 @dataclass(frozen=True)
@@ -202,7 +219,11 @@ class InstructionSet:
     """The tokens that a matrix product multiplies by each load of weights."""
     tiles: int
     """The tiles that it multiplies by each load of activations."""
+    queries: int
+    """The queries that attention multiplies by each load of 8-bit keys or values."""
     streaming: Streaming
+    panel: PanelShape | None = None
+    """Set if it pays to unpack quantised weights once for all of a chunk's tokens."""
     widen_halves: Callable[[Value], Value] = _widen_halves
     """From the bits of f16 values, as i16, to f32."""
 
@@ -217,15 +238,16 @@ class InstructionSet:
 
 # An x86 core can wait on more lines in its second cache than in its first. Small ARM cores run in
 # order, and stall on anything that is not in the first.
-_X86_STREAMING, _ARM_STREAMING = Streaming(512, level=2), Streaming(384, level=1)
+_X86_STREAMING, _ARM_STREAMING = Streaming(512, level=2, streams=4), Streaming(384, level=1)
 
 
 def _x86(features: set[str]) -> InstructionSet | None:
-    x86 = partial(InstructionSet, streaming=_X86_STREAMING)
+    x86 = partial(InstructionSet, queries=6, streaming=_X86_STREAMING)
     if {"avx512f", "avx512bw", "avx512vl", "avx512vnni"} <= features:
         return x86(Avx512(), Avx512(), 16, "v", accumulators=24, tokens=4, tiles=3)
     if {"avx2", "fma", "f16c"} <= features:
-        return x86(Avx2Words(), Avx2Nibbles(), 8, "x", accumulators=12, tokens=3, tiles=1)
+        dots, panel = (Avx2Words(), Avx2Nibbles()), PanelShape(16, 4)
+        return x86(*dots, 8, "x", accumulators=12, tokens=3, tiles=1, panel=panel)
     return None
 
 
@@ -233,9 +255,13 @@ def instruction_set(arch: str, features: Collection[str]) -> InstructionSet | No
     """The best set for a CPU, or None if there are no kernels for it."""
     if arch == "x86_64":
         return _x86(set(features))
-    names = _AARCH64 if arch == "aarch64" else _ARMV7
-    q8, q4 = (NeonDot, NeonDot) if "dotprod" in features else (NeonBytes, NeonNibbles)
-    arm = partial(InstructionSet, q8(names), q4(names), 4, "w", tiles=1, streaming=_ARM_STREAMING)
-    if arch == "aarch64":
-        return arm(accumulators=24, tokens=2)
-    return arm(accumulators=8, tokens=1, widen_halves=_widen_halves_armv7)
+    arm = partial(InstructionSet, lanes=4, register="w", tiles=1, streaming=_ARM_STREAMING)
+    if arch != "aarch64":
+        q8, q4 = (NeonDot, NeonDot) if "dotprod" in features else (NeonBytes, NeonNibbles)
+        armv7 = partial(arm, accumulators=8, tokens=1, queries=1, widen_halves=_widen_halves_armv7)
+        return armv7(q8(_ARMV7), q4(_ARMV7))
+    aarch64 = partial(arm, accumulators=24, tokens=2, queries=4)
+    if "dotprod" not in features:
+        return aarch64(NeonBytes(_AARCH64), NeonNibbles(_AARCH64))
+    panel = PanelShape(16, 2, uses_i8mm=True) if "i8mm" in features else PanelShape(8, 4)
+    return aarch64(SeededNeonDot(_AARCH64), SeededNeonDot(_AARCH64), panel=panel)

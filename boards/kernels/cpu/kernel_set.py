@@ -1,31 +1,46 @@
 """Which kernels compute each fused operation, and on which tensors."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from ....export.formats import BLOCK
 from ....export.language import AttentionSpec, HeadNorm
 from ....export.primitives import Parameter
 from ....export.quantize import WeightPlan
-from ....export.shapes import DType, TensorType
+from ....export.shapes import DType, Extent, TensorType
 from ....export.tensor import Tensor
 from ...profile import HOST, Profile
 from ..interface import (
     PREFILL_CHUNK,
     Attention,
     CacheLayout,
+    Columns,
     KernelSet,
     Norm,
     Projection,
     SelfAttention,
 )
-from .attention import LARGEST_HEAD, Attend
-from .formats import Format, weight_format
+from .attention import LARGEST_HEAD, Attend, MergeSummaries, Summarise
+from .formats import TILE, Format, Quantized, weight_format
 from .heads import HEAD_LANES, Heads
 from .isa import InstructionSet, instruction_set
-from .keyvalues import POSITIONS, Cache, CacheFormat, KeyValues, Rows, WriteCache
+from .keyvalues import (
+    POSITIONS,
+    SEGMENT,
+    Cache,
+    CacheFormat,
+    KeyValues,
+    Rows,
+    WideCache,
+    WriteCache,
+)
+from .narrow_cache import NarrowCache, NarrowFormat
 from .packing import packed
+from .panels import PanelProduct
 from .project import MatrixProduct, MatrixVector
 from .rows import Embed, Greedy, Normalize, Prepare, Row
+from .shortlist import ChooseTiles, ScoreTiles
 
 _MOST_THREADS = 8
 _STACK_BYTES = 28 << 10  # IREE allows a kernel 32 KiB.
@@ -76,17 +91,28 @@ class CpuKernels:
         return weight_format(self.isa, self.plan.format_of(matrix))
 
     def project(self, op: Projection) -> Tensor:
-        format, tokens = self._format(op.matrices[0]), op.x.shape[0]
+        tokens, y = op.x.shape[0], None
         row, inputs = _row(op.x, op.norm)
-        product = self.isa, format, row, op.width, op.activation, op.gated
-        weights = packed(op.matrices, op.gated, self.plan, format)
-        operands = {"weights": weights, "bias": op.bias, "residual": op.residual}
-        result, words = {"y": TensorType([tokens, op.width])}, row.blocks * format.input_words
-        if tokens == 1 and 4 * words <= _STACK_BYTES:
-            return MatrixVector(*product, self.threads).launch(inputs | operands, result)[0]
-        scratch = {"prepared": TensorType([tokens, words], DType.I32)}
-        [operands["prepared"]] = Prepare(row, format).launch(inputs, scratch, tokens=tokens)
-        return MatrixProduct(*product).launch(operands, result, tokens=tokens)[0]
+        for columns, matrices in op.runs(self.plan):
+            format = self._format(matrices[0])
+            product = self.isa, format, row, columns, op.activation, op.gated
+            weights, words = (
+                packed(matrices, op.gated, self.plan, format),
+                row.blocks * format.input_words,
+            )
+            operands = {"weights": weights, "bias": op.bias, "residual": op.residual, "y": y}
+            result = {"y": TensorType([tokens, op.width]) if y is None else None}
+            if tokens == 1 and 4 * words <= _STACK_BYTES:
+                [y] = MatrixVector(*product, self.threads).launch(inputs | operands, result)
+                continue
+            scratch = {"prepared": TensorType([tokens, words], DType.I32)}
+            [operands["prepared"]] = Prepare(row, format).launch(inputs, scratch, tokens=tokens)
+            kernel = (
+                PanelProduct if self.isa.panel and isinstance(format, Quantized) else MatrixProduct
+            )
+            [y] = kernel(*product).launch(operands, result, tokens=tokens)
+        assert y is not None
+        return y
 
     def embed(self, ids: Tensor, table: Parameter) -> Tensor:
         format, (rows, width), tokens = self._format(table), table.shape, ids.shape[0]
@@ -102,22 +128,30 @@ class CpuKernels:
         operands["residual"] = residual
         return Normalize(row).launch(operands, {"y": x.type}, tokens=x.shape[0])[0]
 
-    def _cache_format(self, spec: AttentionSpec) -> CacheFormat:
+    def _cache_format(self, spec: AttentionSpec) -> CacheFormat | NarrowFormat:
         # A ring keeps the window of a chunk's first token while its last is written.
         ring_rows = -(-(spec.window + PREFILL_CHUNK) // POSITIONS) if spec.window else None
-        narrow = self.plan.format in ("q8", "q4")
-        return CacheFormat(spec.kv_heads, _padded(spec.head_dim), narrow, ring_rows)
+        if self.plan.has_narrow_cache and spec.head_dim % BLOCK == 0:
+            return NarrowFormat(self.isa, spec.kv_heads, spec.head_dim, ring_rows)
+        return CacheFormat(spec.kv_heads, _padded(spec.head_dim), self.plan.is_quantised, ring_rows)
 
     def cache_layout(self, spec: AttentionSpec) -> CacheLayout | None:
         if spec.head_dim > LARGEST_HEAD:
             return None
         format = self._cache_format(spec)
-        return CacheLayout(format.heads * format.slab_words, POSITIONS, format.ring_rows)
+        return CacheLayout(
+            format.heads * format.slab_words, POSITIONS, format.ring_rows, is_exact=True
+        )
 
     def self_attention(self, op: SelfAttention) -> tuple[Tensor, Tensor]:
         spec, tokens = op.spec, op.qkv.shape[0]
         queries, keys, values = _qkv_heads(op)
-        cache = Cache(keys, values, self._cache_format(spec))
+        format = self._cache_format(spec)
+        cache: Cache = (
+            NarrowCache(keys, values, format)
+            if isinstance(format, NarrowFormat)
+            else WideCache(keys, values, format)
+        )
         attend = Attend(
             self.isa, queries, cache, spec.heads, spec.kv_heads, spec.resolved_scale, spec.window, 0
         )
@@ -132,15 +166,30 @@ class CpuKernels:
         result = {"y": TensorType([tokens, spec.heads * spec.head_dim])}
         extents = {"tokens": tokens, "keys": op.past + tokens}
         if tokens == 1:
-            attend = replace(attend, single_token_threads=self.threads)
-            y, written = attend.launch(
-                shared | q_norm | k_norm, {**result, "cache": None}, **extents
-            )
+            y, written = self._attend_one(attend, shared | q_norm | k_norm, op.past + 1)
             return y, written
-        [written] = WriteCache(cache).launch(
+        [written] = WriteCache(cache, spec.kv_heads).launch(
             shared | k_norm, {"cache": None}, tokens=tokens, past=op.past
         )
         return attend.launch(shared | q_norm | {"cache": written}, result, **extents)[0], written
+
+    def _attend_one(
+        self, attend: Attend, operands: Mapping[str, Tensor | None], keys: Extent
+    ) -> list[Tensor]:
+        """Returns one token's result, and then the cache that it wrote to, if there is one."""
+        window, heads, summaries = attend.window, attend.heads, attend.summaries
+        segments = (
+            (window + 2 * SEGMENT - 2) // SEGMENT if window else (keys + SEGMENT - 1) // SEGMENT
+        )
+        results: dict[str, TensorType | None] = {
+            "summaries": TensorType([segments, heads * summaries.words])
+        }
+        results |= {"cache": None} if "cache" in operands else {}
+        summarise = Summarise(**vars(attend), threads=self.threads)
+        made, *written = summarise.launch(operands, results, tokens=1, keys=keys)
+        y = {"y": TensorType([1, heads * attend.queries.size])}
+        merge = MergeSummaries(summaries, heads, window)
+        return [*merge.launch({"summaries": made}, y, keys=keys), *written]
 
     def attention(self, op: Attention) -> Tensor | None:
         size, tokens, length = op.head_dim, op.q.shape[0], op.k.shape[0]
@@ -151,12 +200,14 @@ class CpuKernels:
         operands = {"k": op.k, "v": op.v}
         source: KeyValues = Rows(keys, values)
         if tokens != 1:
-            format = CacheFormat(kv_width // size, _padded(size), narrow=False)
-            source = cache = Cache(keys, values, format)
+            format = CacheFormat(kv_width // size, _padded(size), is_integer=False)
+            source = cache = WideCache(keys, values, format)
             rows = TensorType(
                 [(length + POSITIONS - 1) // POSITIONS, format.heads * format.slab_words]
             )
-            [copy] = WriteCache(cache).launch(operands, {"cache": rows}, tokens=length, past=0)
+            [copy] = WriteCache(cache, format.heads).launch(
+                operands, {"cache": rows}, tokens=length, past=0
+            )
             operands = {"cache": copy}
         attend = Attend(
             self.isa,
@@ -167,11 +218,33 @@ class CpuKernels:
             scale=op.scale,
             window=op.window,
             ahead=0 if op.causal else op.right_context if op.window else None,
-            single_token_threads=self.threads if tokens == 1 else None,
         )
+        if tokens == 1:
+            return self._attend_one(attend, {"q": op.q, **operands}, length)[0]
         [y] = attend.launch({"q": op.q, **operands}, {"y": op.q.type}, tokens=tokens, keys=length)
         return y
 
-    def greedy(self, logits: Tensor) -> Tensor:
-        result = {"token": TensorType([1], DType.I32)}
-        return Greedy(logits.shape.fixed(1)).launch({"logits": logits}, result)[0]
+    def greedy(self, logits: Tensor, tiles: Tensor | None = None) -> Tensor:
+        operands, tokens = {"logits": logits, "tiles": tiles}, logits.shape[0]
+        result = {"token": TensorType([tokens], DType.I32)}
+        return Greedy(logits.shape.fixed(1)).launch(operands, result, tokens=tokens)[0]
+
+    def greedy_among(self, x: Tensor, table: Parameter, estimates: Tensor, groups: int) -> Tensor:
+        format, (rows, columns), tokens = self._format(table), table.shape, x.shape[0]
+        choose = ChooseTiles(rows, groups)
+        lists = {"tiles": groups, "ranks": choose.padded_tiles}
+        types = {name: TensorType([tokens, size], DType.I32) for name, size in lists.items()}
+        tiles, _ = choose.launch({"estimates": estimates}, types, tokens=tokens)
+        score = ScoreTiles(
+            self.isa,
+            format,
+            Row(columns),
+            Columns(0, rows, rows),
+            None,
+            False,
+            self.threads,
+            groups,
+        )
+        operands = {"x": x, "weights": packed([table], False, self.plan, format), "tiles": tiles}
+        [logits] = score.launch(operands, {"y": TensorType([tokens, groups * TILE])}, tokens=tokens)
+        return self.greedy(logits, tiles)

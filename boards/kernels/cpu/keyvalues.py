@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 from ..builder import Buffer, Var, local_array, loop
 from ..launch import Extents, Memory
@@ -23,9 +24,10 @@ from .vectors import (
 POSITIONS = 32
 """How many positions lie together in a row of a cache."""
 SEGMENT = 4 * POSITIONS
-"""How many positions one step of the running softmax takes."""
+"""How many positions attention summarises at a time."""
 
 _LARGEST_CODE = 2**15 - 1
+_MOST_QUERIES = 6
 
 Lanes = Callable[[int], Value]
 """Gives one register of f32 values from an offset."""
@@ -42,7 +44,7 @@ class Tile:
     stop: Value
     queries: Buffer
     first: Value
-    """The offset of the first row in `queries`, and in the mixed values."""
+    """The offset of the first row in `queries`."""
     weights: Buffer
     """[rows, SEGMENT]: scores, and then what each value is multiplied by."""
 
@@ -68,6 +70,19 @@ class Tile:
 class KeyValues(ABC):
     keys: Heads
     values: Heads
+    query_element: ClassVar[Type] = F32
+
+    @property
+    def query_words(self) -> int:
+        return self.keys.padded_size
+
+    def most_queries(self, isa: InstructionSet) -> int:
+        """The rows of a tile whose sums fit in registers."""
+        return min(_MOST_QUERIES, isa.accumulators // 2)
+
+    def store_query(self, head: Buffer, scale: float, queries: Buffer, at: Value) -> None:
+        for offset in loop(0, self.keys.padded_size, HEAD_LANES):
+            queries.store(at + offset, head.load(offset, HEAD_LANES) * scale)
 
     @abstractmethod
     def score(self, memory: Memory, tile: Tile, block: Value) -> None:
@@ -78,20 +93,32 @@ class KeyValues(ABC):
         return weights
 
     @abstractmethod
+    def mix(self, memory: Memory, tile: Tile, mixed: Buffer, stride: int) -> None:
+        """Stores each row's weighted values. No position outside the tile's range counts."""
+
+
+class Cache(KeyValues):
+    """Keys and values in the operand `cache`, which has a row for each POSITIONS positions."""
+
+    @abstractmethod
+    def write(self, memory: Memory, token: Value, head: Value, position: Value) -> None: ...
+
+
+class FloatProducts(KeyValues):
+    @abstractmethod
     def value_reader(
         self, memory: Memory, tile: Tile, block: Value, position: Value, column: Index, count: int
     ) -> Lanes:
         """Reads `count` of one position's values from `column`."""
 
-    def mix(self, memory: Memory, tile: Tile, mixed: Buffer) -> None:
-        """Add the weighted values. It reads no position outside the tile's range."""
-        lanes, size = tile.isa.lanes, self.values.padded_size
+    def mix(self, memory: Memory, tile: Tile, mixed: Buffer, stride: int) -> None:
+        lanes = tile.isa.lanes
         for column, count in spans(self.values.size, tile.width):
             places = [
-                [tile.first + row * size + column + part for part in range(0, count, lanes)]
+                [row * stride + column + part for part in range(0, count, lanes)]
                 for row in range(tile.rows)
             ]
-            sums = [[Var(mixed.load(at, lanes)) for at in row] for row in places]
+            sums = [[Var(const(0, F32[lanes])) for _ in row] for row in places]
             for block in loop(tile.start // POSITIONS * POSITIONS, tile.stop, POSITIONS):
                 self._mix_block(memory, tile, sums, block, column, count)
             for row, totals in zip(places, sums, strict=True):
@@ -113,7 +140,7 @@ class KeyValues(ABC):
 
 
 @dataclass(frozen=True)
-class Rows(KeyValues):
+class Rows(FloatProducts):
     """Keys and values as a projection leaves them. Best for one query, which reads each once."""
 
     def score(self, memory: Memory, tile: Tile, block: Value) -> None:
@@ -139,22 +166,27 @@ class Rows(KeyValues):
         return lambda offset: load_padded(values, at + offset, min(lanes, count - offset), lanes)
 
 
+def slab_index(head: Value, position: Value, heads: int, ring_rows: int | None) -> Value:
+    row = position // POSITIONS
+    return (row % ring_rows if ring_rows else row) * heads + head
+
+
 @dataclass(frozen=True)
 class CacheFormat:
     """A row holds a slab for each head: keys as [size][POSITIONS], values as [POSITIONS][size].
 
-    When `narrow`, they are 16-bit integers, and the slab ends with an f32 scale for each key and
+    When `is_integer`, they have 16 bits, and the slab ends with an f32 scale for each key and
     each value. Unlike f16, that cannot overflow.
     """
 
     heads: int
     size: int
-    narrow: bool
+    is_integer: bool
     ring_rows: int | None = None
 
     @property
     def element(self) -> Type:
-        return I16 if self.narrow else F32
+        return I16 if self.is_integer else F32
 
     @property
     def code_words(self) -> int:
@@ -162,13 +194,10 @@ class CacheFormat:
 
     @property
     def slab_words(self) -> int:
-        return self.code_words + (2 * POSITIONS if self.narrow else 0)
+        return self.code_words + (2 * POSITIONS if self.is_integer else 0)
 
     def _slab(self, head: Value, position: Value) -> Value:
-        row = position // POSITIONS
-        return (
-            (row % self.ring_rows if self.ring_rows else row) * self.heads + head
-        ) * self.slab_words
+        return slab_index(head, position, self.heads, self.ring_rows) * self.slab_words
 
     def keys(self, head: Value, position: Value) -> Value:
         """The offset, in elements, of the keys of the slab that holds `position`."""
@@ -186,7 +215,7 @@ class CacheFormat:
 
 
 @dataclass(frozen=True)
-class Cache(KeyValues):
+class WideCache(FloatProducts, Cache):
     format: CacheFormat
 
     def _codes(self, memory: Memory) -> Buffer:
@@ -201,7 +230,7 @@ class Cache(KeyValues):
 
     def score(self, memory: Memory, tile: Tile, block: Value) -> None:
         format, lanes = self.format, tile.isa.lanes
-        if format.narrow:
+        if format.is_integer:
             scales = format.values(tile.head, block + POSITIONS) + POSITIONS * format.size
             self._prefetch(memory, tile, scales, 4 * POSITIONS)
         for column in loop(0, POSITIONS, tile.width):
@@ -216,13 +245,13 @@ class Cache(KeyValues):
                 tile.add_products(sums, tile.queries, query, format.size, read)
             for row, totals in enumerate(sums):
                 scores = join([total.value for total in totals])
-                if format.narrow:
+                if format.is_integer:
                     scales = format.key_scale(tile.head, block) + column
                     scores *= memory["cache"].view(F32).load(scales, tile.width)
                 tile.weights.store(block % SEGMENT + column + row * SEGMENT, scores)
 
     def scale_weights(self, memory: Memory, tile: Tile, position: Value, weights: Value) -> Value:
-        if not self.format.narrow:
+        if not self.format.is_integer:
             return weights
         at = self.format.value_scale(tile.head, position)
         scales = memory["cache"].view(F32).load(at, weights.type.lanes)
@@ -255,7 +284,7 @@ class Cache(KeyValues):
 
     def _encoder(self, memory: Memory, staged: Buffer, scale: Value) -> Callable[[Value], Value]:
         """Store the staged head's scale, and give the function that makes its codes."""
-        if not self.format.narrow:
+        if not self.format.is_integer:
             return lambda values: values
         bits = Var(const(0, I32[HEAD_LANES]))
         for offset in loop(0, self.format.size, HEAD_LANES):
@@ -269,8 +298,9 @@ class Cache(KeyValues):
 @dataclass(frozen=True)
 class WriteCache(PerToken):
     cache: Cache
+    heads: int
 
     def run(self, memory: Memory, extents: Extents) -> None:
         for token in self.tokens(extents):
-            for head in loop(0, self.cache.format.heads):
+            for head in loop(0, self.heads):
                 self.cache.write(memory, token, head, extents["past"] + token)

@@ -3,11 +3,12 @@
 Both add a token's blocks in the same order, so they give it the same bits.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import lcm
 
 from ..builder import Buffer, Var, ceil_div, local_array, loop, when, workgroup_id
+from ..interface import Columns
 from ..launch import Extents, Memory, Program
 from ..maths import activate
 from ..values import F32, I8, I32, Index, Value, as_value, const, minimum
@@ -28,7 +29,7 @@ class Product(Program):
     isa: InstructionSet
     format: Format
     row: Row
-    width: int
+    columns: Columns
     activation: str | None
     gated: bool
 
@@ -38,7 +39,7 @@ class Product(Program):
 
     @property
     def tiles(self) -> int:
-        return -(-self.width // self.tile_outputs)
+        return -(-self.columns.count // self.tile_outputs)
 
     @property
     def tile_bytes(self) -> int:
@@ -50,8 +51,8 @@ class Product(Program):
 
     def finish(self, memory: Memory, totals: Value, token: Index, tile: Value) -> None:
         """Apply the epilogue to one tile of one token, and store it."""
-        whole, rest = divmod(self.width, self.tile_outputs)
-        column = tile * self.tile_outputs
+        whole, rest = divmod(self.columns.count, self.tile_outputs)
+        column = tile * self.tile_outputs + self.columns.first
         with when(tile < whole):
             self._store(memory, totals, token, column, self.tile_outputs)
         if rest:
@@ -61,12 +62,10 @@ class Product(Program):
     def _store(
         self, memory: Memory, totals: Value, token: Index, column: Value, count: int
     ) -> None:
-        lanes, at = self.tile_outputs, column + token * self.width
+        lanes, width = self.tile_outputs, self.columns.total
+        at = column + token * width
         if "bias" in memory:
-            bias, starts = (
-                memory["bias"].view(F32),
-                range(0, TILE // lanes * self.width, self.width),
-            )
+            bias, starts = memory["bias"].view(F32), range(0, TILE // lanes * width, width)
             totals += join([load_padded(bias, column + start, count, lanes) for start in starts])
         first, *up = split(totals, lanes)
         values = activate(self.activation, first, exp)
@@ -84,7 +83,7 @@ class MatrixVector(Product):
 
     @property
     def _run_length(self) -> int:
-        """The tiles of a workgroup. It reads them as one stream, which prefetchers follow best."""
+        """The tiles of a workgroup. It reads them in long streams, which prefetchers follow."""
         rounds = -(-self.tiles * self.tile_bytes // (self.threads * _LARGEST_PIECE_BYTES))
         return -(-self.tiles // (self.threads * rounds))
 
@@ -99,17 +98,33 @@ class MatrixVector(Product):
             if name in memory:
                 for line in loop(0, 4 * self.row.width, CACHE_LINE):
                     memory[name].view(I8).prefetch(line)
-        for line in loop(0, streaming.ahead, CACHE_LINE):
-            weights.prefetch(first * self.tile_bytes + line, streaming.level)
-        self.row.prepare(format, memory, 0, words)
-        for tile in loop(first, minimum(first + self._run_length, self.tiles)):
-            total = Var(const(0, F32[TILE]))
-            for block in loop(0, self.row.blocks):
-                start = tile * self.tile_bytes + block * format.record_bytes
-                record = Record(weights, start, streaming)
-                [term] = format.multiply([record], words, [block * format.input_words])
-                total.value = term.added_to(total.value)
-            self.finish(memory, total.value, 0, tile)
+        length = -(-self._run_length // streaming.streams)
+        last = minimum(first + self._run_length, self.tiles)
+        for tile in loop(first, last, length):
+            for line in loop(0, streaming.ahead, CACHE_LINE):
+                weights.prefetch(tile * self.tile_bytes + line, streaming.level)
+        self.row.prepare(format, memory, 0, words, 0)
+        for leader in loop(first, minimum(first + length, last)):
+            count = as_value(ceil_div(last - leader, length) if streaming.streams > 1 else 1)
+            totals = self.multiply_tiles(weights, words, count, lambda n: leader + n * length)  # noqa: B023
+            for n in loop(0, count):
+                self.finish(memory, totals.load(n * TILE, TILE), 0, leader + n * length)
+
+    def multiply_tiles(
+        self, weights: Buffer, words: Buffer, count: Value, tile_of: Callable[[Value], Value]
+    ) -> Buffer:
+        """Returns the totals of up to `streams` tiles, which it reads side by side."""
+        format, streaming = self.format, self.isa.streaming
+        totals = local_array(F32, streaming.streams * TILE)
+        totals.store(0, const(0, F32[streaming.streams * TILE]))
+        for block in loop(0, self.row.blocks):
+            for n in loop(0, count):
+                start = tile_of(n) * self.tile_bytes + block * format.record_bytes
+                [term] = format.multiply(
+                    [Record(weights, start, streaming)], words, [block * format.input_words]
+                )
+                totals.store(n * TILE, term.added_to(totals.load(n * TILE, TILE)))
+        return totals
 
 
 @dataclass(frozen=True)

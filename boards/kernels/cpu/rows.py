@@ -81,11 +81,13 @@ class Row:
             total.value += load_padded(x, start + offset, count, BLOCK)
         return reduce(total.value) / self.width
 
-    def prepare(self, format: Format, memory: Memory, token: Index, words: Buffer) -> None:
-        """Write row `token` of `words` in the form that `format` multiplies."""
+    def prepare(
+        self, format: Format, memory: Memory, token: Index, words: Buffer, row: Index
+    ) -> None:
+        """Writes a token to a row of `words`, in the form that `format` multiplies."""
         read = self.reader(memory, token)
         for offset, count in spans(self.width, BLOCK):
-            at = (token * self.blocks + offset // BLOCK) * format.input_words
+            at = (row * self.blocks + offset // BLOCK) * format.input_words
             format.prepare(resize(read(offset, count), BLOCK), words, at)
 
 
@@ -107,7 +109,7 @@ class Prepare(PerToken):
 
     def run(self, memory: Memory, extents: Extents) -> None:
         for token in self.tokens(extents):
-            self.row.prepare(self.format, memory, token, memory["prepared"].view(I32))
+            self.row.prepare(self.format, memory, token, memory["prepared"].view(I32), token)
 
 
 @dataclass(frozen=True)
@@ -144,19 +146,22 @@ class Embed(PerToken):
 
 @dataclass(frozen=True)
 class Greedy(Program):
-    """The first index of the largest logit, or -1 if any is NaN or infinite."""
+    """Finds each token's first index of the largest logit, or -1 if any is NaN or infinite.
+
+    With the operand `tiles`, the logits are those of the listed tiles only.
+    """
 
     width: int
 
     def workgroups(self, extents: Extents) -> Sequence[Index]:
-        return [1]
+        return [extents["tokens"]]
 
     def run(self, memory: Memory, extents: Extents) -> None:
-        logits, lanes = memory["logits"].view(F32), 16
+        logits, lanes, token = memory["logits"].view(F32), 16, workgroup_id(0)
         best, magnitude = Var(const(float("-inf"), F32[lanes])), Var(const(0, I32[lanes]))
         starts = Var(const(0, I32[lanes]))
         for offset, count in spans(self.width, lanes):
-            loaded = logits.load(offset, count)
+            loaded = logits.load(token * self.width + offset, count)
             magnitude.value = maximum(magnitude.value, magnitude_bits(resize(loaded, lanes)))
             values = resize(loaded, lanes, float("-inf"))
             starts.value = select(values > best.value, as_value(offset).to(I32), starts.value)
@@ -164,4 +169,8 @@ class Greedy(Program):
         indices = starts.value + const(range(lanes), I32[lanes])
         winners = select(best.value.eq(reduce(best.value, maximum)), indices, self.width)
         finite = reduce(magnitude.value, maximum) < _INFINITY_BITS
-        memory["token"].view(I32).store(0, select(finite, reduce(winners, minimum), -1))
+        index = select(finite, reduce(winners, minimum), 0)
+        if "tiles" in memory:
+            place = token * (self.width // TILE) + (index // TILE).to(INDEX)
+            index = memory["tiles"].view(I32).load(place) * TILE + index % TILE
+        memory["token"].view(I32).store(token, select(finite, index, -1))

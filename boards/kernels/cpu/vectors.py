@@ -10,7 +10,7 @@ from ..values import F32, I32, Index, Value, const, fma, minimum, select
 CACHE_LINE = 64
 
 # Adding this leaves a float's nearest integer in the low bits of its mantissa.
-_ROUNDER = 1.5 * 2**23
+ROUNDER = 1.5 * 2**23
 
 
 def split(value: Value, lanes: int) -> list[Value]:
@@ -57,14 +57,14 @@ def load_padded(buffer: Buffer, offset: Index, count: int, lanes: int) -> Value:
 
 def round_to_int(value: Value) -> Value:
     """To the nearest i32, for magnitudes below 2^22."""
-    return (value + _ROUNDER).bitcast(I32) - const(_ROUNDER, F32).bitcast(I32)
+    return (value + ROUNDER).bitcast(I32) - const(ROUNDER, F32).bitcast(I32)
 
 
 def exp(x: Value) -> Value:
     """Within 3e-7 of e^x up to x = 88, where it levels off; 0 below -87; NaN stays NaN."""
     capped = minimum(88.0, x)
-    rounded = fma(capped, 1.44269504, _ROUNDER)
-    power = rounded - _ROUNDER
+    rounded = fma(capped, 1.44269504, ROUNDER)
+    power = rounded - ROUNDER
     rest = fma(power, 2.12194440e-4, fma(power, -0.693359375, capped))  # ln 2, in two parts
     series = polynomial(rest, (1 / 720, 1 / 120, 1 / 24, 1 / 6, 1 / 2, 1, 1))
     two_to_power = ((rounded.bitcast(I32) + 127) << 23).bitcast(F32)

@@ -47,7 +47,7 @@ class Cache:
             words = 4 * (self._heads * self._octets + quad_count(self._heads))
         # A ring keeps the window of a chunk's first token while its last is written.
         ring = self.spec.window + PREFILL_CHUNK if self.spec.window else None
-        return CacheLayout(words, fixed_rows=ring)
+        return CacheLayout(words, fixed_rows=ring, is_exact=True)
 
     def _row(self, position: Value) -> Value:
         ring = self.layout.fixed_rows

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from ....export.language import AttentionSpec
 from ....export.primitives import Parameter
 from ....export.quantize import WeightPlan
+from ....export.quantize.shortlist import GROUP
 from ....export.shapes import DType, Extent, TensorType
 from ....export.tensor import Tensor
 from ...profile import Profile
-from ..interface import Attention, CacheLayout, KernelSet, Norm, Projection, SelfAttention
+from ..interface import Attention, CacheLayout, Columns, KernelSet, Norm, Projection, SelfAttention
 from .attention import LARGEST_HEAD, Attend
 from .cache import Cache, WriteHeads
 from .formats import Format
@@ -18,6 +19,7 @@ from .greedy import BestOfAll, BestOfRuns
 from .project import TILE_TOKENS, Embed, Encode, MatrixProduct, MatrixVector, Output
 from .rows import Input, Normalize, TakeRows
 from .shader import MOST_THREADS, MOST_WORKGROUPS, SHARED_BYTES, TEAM, Shader
+from .shortlist import ChooseGroups, RankGroups, ScoreGroups
 from .tiles import Shard, shards
 
 Operands = Mapping[str, Tensor | None]
@@ -46,9 +48,9 @@ def _over_shards(
     operands: Operands,
     tokens: Extent,
     width: int,
+    y: Tensor | None = None,
 ) -> Tensor:
     """A dispatch for each shard. They write their parts of one result in turn."""
-    y = None
     for shard, weights in parts:
         result = {"y": TensorType([tokens, width]) if y is None else None}
         [y] = shader(shard).launch({**operands, "weights": weights, "y": y}, result, tokens=tokens)
@@ -63,9 +65,18 @@ class VulkanKernels:
     max_binding_bytes: int
 
     def project(self, op: Projection) -> Tensor:
-        parts = shards(op.matrices, op.gated, self.plan, self.max_binding_bytes)
+        y = None
+        for columns, matrices in op.runs(self.plan):
+            y = self._project_run(op, columns, matrices, y)
+        assert y is not None
+        return y
+
+    def _project_run(
+        self, op: Projection, columns: Columns, matrices: Sequence[Parameter], y: Tensor | None
+    ) -> Tensor:
+        parts = shards(matrices, op.gated, self.plan, self.max_binding_bytes)
         format, blocks, tokens = parts[0][0].format, parts[0][0].blocks, op.x.shape[0]
-        output, (x, inputs) = Output(op.width, op.activation, op.gated), _input(op.x, op.norm)
+        output, (x, inputs) = Output(columns, op.activation, op.gated), _input(op.x, op.norm)
         fused = tokens == 1 and blocks * _ENCODED_BLOCK_BYTES <= SHARED_BYTES
 
         def shader(shard: Shard) -> Shader:
@@ -75,7 +86,7 @@ class VulkanKernels:
 
         inputs = inputs if fused else self._encode(x, inputs, format, tokens)
         operands = {**inputs, "bias": op.bias, "residual": op.residual}
-        return _over_shards(parts, shader, operands, tokens, op.width)
+        return _over_shards(parts, shader, operands, tokens, op.width, y)
 
     def _encode(self, x: Input, inputs: Operands, format: Format, tokens: Extent) -> Operands:
         if not (format.has_scales or x.norm or x.width % format.columns):
@@ -113,7 +124,7 @@ class VulkanKernels:
         return Normalize(self.subgroup, rows).launch(operands, {"y": x.type}, tokens=x.shape[0])[0]
 
     def _cache(self, spec: AttentionSpec) -> Cache:
-        return Cache(spec, narrow=self.plan.format in ("q8", "q4"))
+        return Cache(spec, narrow=self.plan.is_quantised)
 
     def cache_layout(self, spec: AttentionSpec) -> CacheLayout | None:
         return self._cache(spec).layout if spec.head_dim <= LARGEST_HEAD else None
@@ -170,9 +181,29 @@ class VulkanKernels:
         operands, result = {"q": op.q, "k": op.k, "v": op.v}, {"y": op.q.type}
         return attend.launch(operands, result, tokens=op.q.shape[0], keys=op.k.shape[0])[0]
 
-    def greedy(self, logits: Tensor) -> Tensor:
-        scan = BestOfRuns(self.subgroup, logits.shape.fixed(1))
-        pairs = {"candidates": TensorType([scan.runs, 2], DType.I32)}
-        [candidates] = scan.launch({"logits": logits}, pairs)
-        token = {"token": TensorType([1], DType.I32)}
-        return BestOfAll(self.subgroup, scan.runs).launch({"candidates": candidates}, token)[0]
+    def greedy(self, logits: Tensor, groups: Tensor | None = None) -> Tensor:
+        scan, tokens = BestOfRuns(self.subgroup, logits.shape.fixed(1)), logits.shape[0]
+        pairs = {"candidates": TensorType([tokens, scan.runs, 2], DType.I32)}
+        [candidates] = scan.launch({"logits": logits}, pairs, tokens=tokens)
+        best = BestOfAll(self.subgroup, scan.runs, 0 if groups is None else groups.shape.fixed(1))
+        operands = {"candidates": candidates, "groups": groups}
+        return best.launch(operands, {"token": TensorType([tokens], DType.I32)}, tokens=tokens)[0]
+
+    def greedy_among(self, x: Tensor, table: Parameter, estimates: Tensor, groups: int) -> Tensor:
+        (rows, width), tokens = table.shape, x.shape[0]
+        rank = RankGroups(self.subgroup, rows)
+        result = {"ranks": TensorType([tokens, rank.groups], DType.I32)}
+        [ranks] = rank.launch({"estimates": estimates}, result, tokens=tokens)
+        result = {"groups": TensorType([tokens, groups], DType.I32)}
+        [listed] = ChooseGroups(self.subgroup, rank.groups, groups).launch(
+            {"ranks": ranks}, result, tokens=tokens
+        )
+        output = Output(Columns(0, rows, rows), None, False)
+        logits = _over_shards(
+            shards([table], False, self.plan, self.max_binding_bytes),
+            lambda shard: ScoreGroups(self.subgroup, shard, output, Input(width), groups),
+            {"x": x, "groups": listed},
+            tokens,
+            groups * GROUP,
+        )
+        return self.greedy(logits, listed)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import reduce
 
 from ..builder import Buffer, Var, ceil_div, loop, when, workgroup_id
-from ..interface import Activation
+from ..interface import Activation, Columns
 from ..launch import Extents, Memory
 from ..maths import activate
 from ..values import F32, I32, INDEX, Index, Value, as_value, const, maximum, minimum, select
@@ -55,11 +55,14 @@ class Encoded:
         vectors = [self.vectors.load(at * 2 + half) for half in range(2)]
         return Block(vectors, self.scales.load(at) if self.scales else None)
 
-    def fill(self, memory: Memory, x: Input, format: Format, token: Index, threads: int) -> None:
+    def fill(
+        self, memory: Memory, x: Input, format: Format, token: Index, threads: int, row: Index
+    ) -> None:
+        """Encodes a token of `x` into one of its rows."""
         blocks, quads = format.blocks(x.width), format.columns // 4
         read = x.reader(memory, token, blocks * format.columns)
         for block in loop(thread_id(), blocks, threads):
-            at = token * blocks + block
+            at = row * blocks + block
             encoded = format.encode([read(block * quads + quad) for quad in range(quads)])
             for half, values in enumerate(encoded.vectors):
                 self.vectors.store(at * 2 + half, values)
@@ -80,7 +83,7 @@ class Encode(Shader):
     def run(self, memory: Memory, extents: Extents) -> None:
         for token in self.tasks(0, extents):
             Encoded.bound(memory, self.format).fill(
-                memory, self.x, self.format, token, self.threads
+                memory, self.x, self.format, token, self.threads, token
             )
 
 
@@ -93,26 +96,27 @@ def _bounded_exp(x: Value) -> Value:
 class Output:
     """What follows the sums: bias, activation, gating and residual."""
 
-    width: int
+    columns: Columns
     activation: Activation | None
     gated: bool
 
     def write(self, memory: Memory, token: Value, pair: Value, sums: Sequence[Value]) -> None:
+        count = self.columns.count
         if self.gated:
-            with when(pair < self.width):
+            with when(pair < count):
                 gate = self._activated(memory, sums[0], pair)
-                self._store(memory, token, pair, gate * _biased(memory, sums[1], self.width + pair))
+                self._store(memory, token, pair, gate * _biased(memory, sums[1], count + pair))
             return
         for row, total in enumerate(sums):
-            column = pair * 2 + row
-            with when(column < self.width):
+            column = pair * 2 + (row + self.columns.first)
+            with when(pair * 2 + row < count):
                 self._store(memory, token, column, self._activated(memory, total, column))
 
     def _activated(self, memory: Memory, total: Value, row: Value) -> Value:
         return activate(self.activation, _biased(memory, total, row), _bounded_exp)
 
     def _store(self, memory: Memory, token: Value, column: Value, value: Value) -> None:
-        at = token * self.width + column
+        at = token * self.columns.total + column
         if "residual" in memory:
             value += view(memory["residual"], F32).load(at)
         view(memory["y"], F32).store(at, value)
@@ -147,7 +151,7 @@ class _Product(Shader):
         pair, slice_ = thread % PAIRS, thread // PAIRS % SLICES
         # Spare teams and tokens repeat the last one, so that every lane reaches the shuffles.
         rows = [minimum(token, limit - 1) for token in tokens]
-        sums = self._sums(memory, inputs, minimum(tile, shard.tiles - 1), pair, slice_, rows)
+        sums = self.sums(memory, inputs, minimum(tile, shard.tiles - 1), pair, slice_, rows)
         # Every slice has every sum now, so they take a token each.
         for start in range(0, len(tokens), SLICES):
             token, choices = tokens[start] + slice_, sums[start : start + SLICES]
@@ -155,7 +159,7 @@ class _Product(Shader):
             with when((tile < shard.tiles) & (token < limit)):
                 self.output.write(memory, token, (shard.first_tile + tile) * PAIRS + pair, mine)
 
-    def _sums(
+    def sums(
         self,
         memory: Memory,
         inputs: Encoded,
@@ -192,12 +196,16 @@ class MatrixVector(_Product):
         rounds = min(max(self.groups // _ENOUGH_WORKGROUPS, 1), _MOST_ROUNDS)
         return [min(-(-self.groups // rounds), MOST_WORKGROUPS)]
 
-    def run(self, memory: Memory, extents: Extents) -> None:
+    def shared_input(self, memory: Memory, token: Index) -> Encoded:
         format, blocks = self.shard.format, self.shard.blocks
         scales = shared_array(F32, blocks) if format.has_scales else None
         inputs = Encoded(shared_array(format.input_type, 2 * blocks), scales)
-        inputs.fill(memory, self.x, format, 0, self.threads)
+        inputs.fill(memory, self.x, format, token, self.threads, 0)
         barrier()
+        return inputs
+
+    def run(self, memory: Memory, extents: Extents) -> None:
+        inputs = self.shared_input(memory, 0)
         for group in loop(workgroup_id(0), self.groups, self.grid(extents)[0]):
             self.multiply(memory, inputs, group, [as_value(0)], 1)
 
@@ -242,9 +250,7 @@ class Embed(Shader):
         shard, format, stored = self.shard, self.shard.format, memory["weights"]
         y = Rows(memory["y"], self.width)
         for block in loop(thread_id(), shard.blocks, self.threads):
-            place, scale = (row // TILE_ROWS, block, row // 2 % PAIRS), None
-            if format.has_scales:
-                scale = _choose(row % 2, [shard.scales(stored, *place)[half] for half in range(2)])
-            values = format.decode(Block(shard.weights(stored, *place, row % 2), scale))
+            both = shard.pair(stored, row // TILE_ROWS, block, row // 2 % PAIRS)
+            values = [_choose(row % 2, x) for x in zip(*map(format.decode, both), strict=True)]
             for quad, four in enumerate(values):
                 y.store(token, block * len(values) + quad, four)

@@ -3,7 +3,7 @@
 A lane works on a pair of rows, which share its loads of activations: two neighbours, or a gate row
 and its up row. A shard is i32, and holds
 
-    weights  [tiles][blocks][2 rows of a pair][vectors][4 pairs][4 words]
+    weights  [tiles][blocks][vectors of a pair][4 pairs][4 words]
     scales   [tiles][blocks][4 pairs][2 rows of a pair], as f16
 
 so each load by four neighbouring lanes takes one whole 64-byte cache line.
@@ -22,7 +22,7 @@ from ....export.quantize import WeightPlan
 from ....export.shapes import DType
 from ....export.tensor import Tensor, apply
 from ..builder import Binding
-from ..values import I32, Index, Value
+from ..values import I32, Value
 from .formats import FORMATS, Block, Format
 from .shader import unpack_halves, view
 
@@ -39,30 +39,21 @@ class Shard:
 
     @property
     def weight_words(self) -> int:
-        return self.tiles * self.blocks * TILE_ROWS * self.format.vectors * 4
+        return self.tiles * self.blocks * PAIRS * self.format.vectors * 4
 
     @property
     def words(self) -> int:
         return self.weight_words + self.tiles * self.blocks * PAIRS * self.format.has_scales
 
-    def weights(
-        self, binding: Binding, tile: Value, block: Value, pair: Value, row: Index
-    ) -> Sequence[Value]:
-        """One block of one row, widened. `tile` counts from the shard's first."""
-        stored, count = view(binding, I32[4]), self.format.vectors
-        at = (tile * self.blocks + block) * (TILE_ROWS * count) + pair + row * (count * PAIRS)
-        return self.format.widen([stored.load(at + piece * PAIRS) for piece in range(count)])
-
-    def scales(self, binding: Binding, tile: Value, block: Value, pair: Value) -> Value:
-        at = self.weight_words + (tile * self.blocks + block) * PAIRS + pair
-        return unpack_halves(view(binding, I32).load(at))
-
     def pair(self, binding: Binding, tile: Value, block: Value, pair: Value) -> list[Block]:
-        rows = [self.weights(binding, tile, block, pair, row) for row in range(2)]
-        if not self.format.has_scales:
-            return [Block(vectors) for vectors in rows]
-        scales = self.scales(binding, tile, block, pair)
-        return [Block(vectors, scales[row]) for row, vectors in enumerate(rows)]
+        """Returns one block of both rows, widened. `tile` counts from the shard's first."""
+        format, place = self.format, tile * self.blocks + block
+        at = place * (PAIRS * format.vectors) + pair
+        stored = [view(binding, I32[4]).load(at + n * PAIRS) for n in range(format.vectors)]
+        if not format.has_scales:
+            return [Block(format.widen(stored, row)) for row in range(2)]
+        scales = unpack_halves(view(binding, I32).load(self.weight_words + place * PAIRS + pair))
+        return [Block(format.widen(stored, row), scales[row]) for row in range(2)]
 
 
 def shards(
@@ -91,8 +82,9 @@ def _pack(
 ) -> NDArray[np.int32]:
     fields = zip(*(shard.format.fields(plan, matrix) for matrix in matrices), strict=True)
     weights, *scales = (_rows(shard, field, gated) for field in fields)
-    words = weights.view(np.int32).reshape(shard.tiles, PAIRS, 2, shard.blocks, -1, 4)
-    parts = [words.transpose(0, 3, 2, 4, 1, 5)]
+    pairs = weights.reshape(shard.tiles, PAIRS, 2, shard.blocks, -1).swapaxes(2, 3)
+    words = np.ascontiguousarray(shard.format.pack(pairs)).view(np.int32)
+    parts = [words.reshape(shard.tiles, PAIRS, shard.blocks, -1, 4).transpose(0, 2, 3, 1, 4)]
     parts += [each.reshape(shard.tiles, TILE_ROWS, -1).swapaxes(1, 2) for each in scales]
     return np.concatenate([part.ravel().view(np.int32) for part in parts])
 

@@ -157,7 +157,7 @@ static void start(void *context) {
   const Call *call = context;
   skd_request request = {0};
   read_struct(&call->model->trap, &request, sizeof request, call->input,
-              FIRST_SIZE(skd_request, kept_samples));
+              FIRST_SIZE(skd_request, prefill_threads));
   start_request(call->session, &request);
 }
 

@@ -119,10 +119,11 @@ static void read_description(skd_model *model) {
   if (find_attribute(model->decode, "skd.max_samples").data) {
     read_hearing(model);
   } else {
-    model->prefill = find_entry(model, "prefill", "rii", parts, "rr", parts);
+    model->prefill = find_entry(model, "prefill", "riii", parts, "rr", parts);
+    model->checks_drafts = read_number(model, "skd.checks_drafts");
     model->prefill_limit = find_entry(model, "prefill_limit", "i", 0, "i", 0);
   }
-  find_entry(model, "decode", "ii", parts + model->hearing.cross_count, "rr", parts);
+  find_entry(model, "decode", "iii", parts + model->hearing.cross_count, "rr", parts);
 }
 
 // The manifest holds the SHA-256 of every file.

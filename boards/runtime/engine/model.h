@@ -2,6 +2,7 @@
 // the entries.
 #pragma once
 
+#include "engine/drafts.h"
 #include "os/turns.h"
 #include "vm/tensor.h"
 #include "vm/vm.h"
@@ -34,13 +35,14 @@ struct skd_model {
   Numbers stop_ids;
   StatePart *parts;
   size_t part_count;
-  bool can_rewind;
+  bool can_rewind, checks_drafts;
   Hearing hearing;
   const Function *decode, *prefill, *prefill_limit, *encode;
 
   const char *prefix_folder;  // or NULL
   uint64_t identity;          // of its weights and code
   size_t cache_budget;
+  StepCosts costs;
   skd_session *sessions;
   uint64_t clock;  // counts requests
 };
@@ -50,21 +52,22 @@ void open_model(skd_model *model, const char *path, const skd_model_options *opt
 
 // steps.c. What these return lasts until the VM's fresh objects are next released.
 typedef struct {
-  int32_t token;
-  Tensor *logits;
-} Choice;
+  int32_t tokens[MOST_ROWS];
+  Tensor *logits;  // a row for each, if the step was exact
+} Choices;
 
 typedef struct {
   Buffer *const *state;
   size_t capacity, past;  // in positions
   const List *heard;      // or NULL
+  bool is_exact;
 } StepContext;
 
 size_t part_bytes(const StatePart *part, size_t positions);
 size_t prefill_limit(skd_model *model, size_t prompt_end);
-// The choice is meaningless unless `chooses`.
-Choice prefill(skd_model *model, StepContext context, const int32_t *ids, size_t count,
-               bool chooses);
-Choice decode_token(skd_model *model, StepContext context, int32_t id);
+// Chooses what follows each of the last `rows` ids.
+Choices prefill(skd_model *model, StepContext context, const int32_t *ids, size_t count,
+                size_t rows);
+Choices decode_token(skd_model *model, StepContext context, int32_t id);
 List *encode(skd_model *model, const int32_t *samples, size_t count, size_t kept_frames,
              const List *heard);

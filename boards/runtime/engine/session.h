@@ -12,10 +12,14 @@ typedef struct {
 typedef struct {
   bool is_running;
   Array prompt, forced;
-  size_t flags, max_tokens, threads, shared_count, stable_count;
+  size_t flags, max_tokens, threads, prefill_threads, shared_count, stable_count;
   uint64_t disk_bytes;
   size_t cached_count, made;
   int32_t last_token;
+  // The last step may have made several tokens, which are given out one an event.
+  int32_t accepted[MOST_ROWS];
+  size_t accepted_count, given_count;
+  Record record;
 } Request;
 
 struct skd_session {
@@ -27,7 +31,7 @@ struct skd_session {
   Cache cache;
   Audio audio;
   Request request;
-  Object *logits;  // those that the last event points into
+  Object *logits;  // those of the last step, which events point into
 };
 
 // sessions.c

@@ -2,7 +2,8 @@
 #include "engine/session.h"
 
 enum {
-  KNOWN_FLAGS = SKD_IGNORE_STOPS | SKD_WITH_LOGITS | SKD_PREFILL_ONLY | SKD_NO_REUSE,
+  KNOWN_FLAGS = SKD_IGNORE_STOPS | SKD_WITH_LOGITS | SKD_PREFILL_ONLY | SKD_NO_REUSE |
+      SKD_NO_SPECULATION,
   DEFAULT_DISK_MEGABYTES = 256,
   RESERVED_TOKENS = 512,  // A longer reply gets its room as it grows.
 };
@@ -33,10 +34,12 @@ static void check_request(skd_model *model, const skd_request *request) {
 static void copy_request(skd_session *session, const skd_request *given) {
   skd_model *model = session->model;
   Request *request = &session->request;
-  *request = (Request){.prompt = request->prompt,
-                       .forced = request->forced,
-                       .flags = given->flags,
-                       .threads = given->threads};
+  *request = (Request){
+      .prompt = request->prompt,
+      .forced = request->forced,
+      .flags = given->flags,
+      .threads = given->threads,
+      .prefill_threads = given->prefill_threads ? given->prefill_threads : given->threads};
   request->prompt.count = request->forced.count = 0;
   append(&model->trap, &request->prompt, given->ids, given->id_count, sizeof(int32_t));
   append(&model->trap, &request->forced, given->forced_ids, given->forced_count, sizeof(int32_t));
@@ -85,6 +88,7 @@ void start_request(skd_session *session, const skd_request *given) {
   check_request(model, given);
   take_samples(session, given);
   copy_request(session, given);
+  relax_costs(&model->costs);
   session->last_used = ++model->clock;
   size_t positions = request->prompt.count + smaller(request->max_tokens, RESERVED_TOKENS);
   reserve_positions(model, &session->cache, smaller(positions, model->max_positions));

@@ -23,10 +23,10 @@ static Value vector_of(Vm *vm, const int32_t *words, size_t count) {
   return (Value){.object = &tensor->object};
 }
 
-static Span result_span(Vm *vm, Value result, size_t least_size) {
+static Span result_span(Vm *vm, Value result, uint64_t least_size) {
   Span span = tensor_span(vm, expect(vm, result.object, KIND_TENSOR));
   if (span.size < least_size) damaged(vm->trap, "a step's result is too small");
-  span.size = least_size;
+  span.size = (size_t)least_size;
   return span;
 }
 
@@ -40,8 +40,8 @@ static void keep_state(skd_model *model, StepContext context, const Value *resul
   }
 }
 
-static Choice step(skd_model *model, const Function *entry, StepContext context,
-                   const Value *leading, size_t leading_count) {
+static Choices step(skd_model *model, const Function *entry, StepContext context,
+                    const Value *leading, size_t leading_count, size_t rows) {
   Vm *vm = &model->vm;
   size_t argument_count = entry->signature.parameters.size;
   Value *arguments = scratch(vm, argument_count + entry->signature.results.size, sizeof(Value));
@@ -55,11 +55,11 @@ static Choice step(skd_model *model, const Function *entry, StepContext context,
   for (size_t i = 0; i < model->hearing.cross_count; i++) next++->object = context.heard->items[i];
   run_function(vm, entry, arguments, results);
   keep_state(model, context, results + RESULT_STATE);
-  Choice choice = {.logits = (Tensor *)results[RESULT_LOGITS].object};
-  result_span(vm, results[RESULT_LOGITS], model->vocab_size * sizeof(float));
-  memcpy(&choice.token, result_span(vm, results[RESULT_IDS], sizeof choice.token).data,
-         sizeof choice.token);
-  return choice;
+  Choices choices = {.logits = (Tensor *)results[RESULT_LOGITS].object};
+  result_span(vm, results[RESULT_LOGITS], (uint64_t)rows * model->vocab_size * sizeof(float));
+  Span ids = result_span(vm, results[RESULT_IDS], rows * sizeof(int32_t));
+  memcpy(choices.tokens, ids.data, ids.size);
+  return choices;
 }
 
 size_t prefill_limit(skd_model *model, size_t prompt_end) {
@@ -69,16 +69,16 @@ size_t prefill_limit(skd_model *model, size_t prompt_end) {
   return limit.number ? (size_t)limit.number : 1;
 }
 
-Choice prefill(skd_model *model, StepContext context, const int32_t *ids, size_t count,
-               bool chooses) {
+Choices prefill(skd_model *model, StepContext context, const int32_t *ids, size_t count,
+                size_t rows) {
   if (!model->prefill) return decode_token(model, context, *ids);
-  Value leading[] = {vector_of(&model->vm, ids, count), {context.past}, {chooses}};
-  return step(model, model->prefill, context, leading, COUNT(leading));
+  Value leading[] = {vector_of(&model->vm, ids, count), {context.past}, {rows}, {context.is_exact}};
+  return step(model, model->prefill, context, leading, COUNT(leading), rows);
 }
 
-Choice decode_token(skd_model *model, StepContext context, int32_t id) {
-  Value leading[] = {{(uint32_t)id}, {context.past}};
-  return step(model, model->decode, context, leading, COUNT(leading));
+Choices decode_token(skd_model *model, StepContext context, int32_t id) {
+  Value leading[] = {{(uint32_t)id}, {context.past}, {context.is_exact}};
+  return step(model, model->decode, context, leading, COUNT(leading), 1);
 }
 
 List *encode(skd_model *model, const int32_t *samples, size_t count, size_t kept_frames,

@@ -104,10 +104,11 @@ SKD_API void skd_session_close(skd_session *session);
 // Requests
 
 enum {
-  SKD_IGNORE_STOPS = 1,  // Go on past the model's stop tokens.
-  SKD_WITH_LOGITS = 2,   // Give each token's logits.
-  SKD_PREFILL_ONLY = 4,  // Make no token: only compute the prompt, for a later request to reuse.
-  SKD_NO_REUSE = 8,      // Compute the whole prompt, whatever the caches hold.
+  SKD_IGNORE_STOPS = 1,     // Go on past the model's stop tokens.
+  SKD_WITH_LOGITS = 2,      // Give each token's logits. This skips a two-stage head.
+  SKD_PREFILL_ONLY = 4,     // Make no token: only compute the prompt, for a later request to reuse.
+  SKD_NO_REUSE = 8,         // Compute the whole prompt, whatever the caches hold.
+  SKD_NO_SPECULATION = 16,  // Compute one token a step. The tokens are the same either way.
 };
 
 typedef struct {
@@ -139,6 +140,9 @@ typedef struct {
   const float *samples;
   size_t sample_count;
   size_t kept_samples;
+
+  // The threads for the prompt and the audio, which may use more well. Default: `threads`.
+  size_t prefill_threads;
 } skd_request;
 
 typedef enum {

@@ -42,7 +42,7 @@ struct Pool {
   Worker workers[MOST_THREADS];
 };
 
-static int64_t nanoseconds(void) {
+int64_t nanoseconds(void) {
   struct timespec now;
   clock_gettime(CLOCK_MONOTONIC, &now);
   return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;

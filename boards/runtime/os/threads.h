@@ -23,6 +23,7 @@ typedef struct {
 } PoolOptions;
 typedef void (*Work)(void *context, uint32_t first, uint32_t count, unsigned thread);
 
+int64_t nanoseconds(void);  // of a clock that never jumps
 Pool *start_pool(Trap *trap, const PoolOptions *options);
 void stop_pool(Pool *pool);
 unsigned pool_size(const Pool *pool);

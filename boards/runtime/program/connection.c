@@ -21,7 +21,8 @@ typedef struct {
 
 // The ids follow, then the forced ids, then the samples.
 typedef struct {
-  uint32_t flags, max_tokens, logit_rows, threads, shared_count, stable_count, disk_megabytes;
+  uint32_t flags, max_tokens, logit_rows, threads, prefill_threads, shared_count, stable_count,
+      disk_megabytes;
   uint32_t kept_samples, id_count, forced_count, sample_count;
 } Start;
 
@@ -109,6 +110,7 @@ static void start(Connection *connection, Header header) {
       .forced_ids = forced,
       .forced_count = given->forced_count,
       .threads = given->threads,
+      .prefill_threads = given->prefill_threads,
       .shared_count = given->shared_count,
       .disk_megabytes = given->disk_megabytes,
       .stable_count = given->stable_count,

@@ -26,7 +26,7 @@ FLAGS = {
 SANITIZER_OPTIONS = {f"{name}_OPTIONS": "exitcode=99" for name in ("ASAN", "UBSAN", "TSAN")}
 
 INVALID, NO_MEMORY, UNREADABLE, DAMAGED, UNSUPPORTED, DEVICE_FAILED, TOO_LONG = range(-1, -8, -1)
-IGNORE_STOPS, WITH_LOGITS, PREFILL_ONLY, NO_REUSE = 1, 2, 4, 8
+IGNORE_STOPS, WITH_LOGITS, PREFILL_ONLY, NO_REUSE, NO_SPECULATION = 1, 2, 4, 8, 16
 PROGRESS, TOKEN, END = 1, 2, 3
 STOPPED, LENGTH, CANCELLED = 1, 2, 3
 
@@ -93,7 +93,7 @@ Request = _structure(
     (POINTER(c_int32), "forced_ids"),
     (c_size_t, "forced_count threads shared_count disk_megabytes stable_count"),
     (POINTER(c_float), "samples"),
-    (c_size_t, "sample_count kept_samples"),
+    (c_size_t, "sample_count kept_samples prefill_threads"),
 )
 Event = _structure(
     (c_int32, "kind finish token"),

@@ -21,7 +21,17 @@ pytestmark = pytest.mark.xdist_group("library")
 START, CANCEL, CLOSE = 1, 2, 3
 READY, TOKEN, END, FAILED = 1, 2, 3, 4
 HEADER = struct.Struct("<4I")
-FIELDS = ("flags", "max_tokens", "logit_rows", "threads", "shared", "stable", "disk_mb", "kept")
+FIELDS = (
+    "flags",
+    "max_tokens",
+    "logit_rows",
+    "threads",
+    "prefill_threads",
+    "shared",
+    "stable",
+    "disk_mb",
+    "kept",
+)
 EDGES = [0, 1, 2, 3, 64, 371, 2047, 2048, 2**24, 2**30, 2**31 - 1, 2**31, 2**32 - 1]
 
 

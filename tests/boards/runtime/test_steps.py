@@ -8,7 +8,7 @@ from skdeploy.deploy.bundles.bundle import MODULE
 from tests.support import checkpoints
 from tests.support.bundles import tiny_bundle
 
-CAPACITY = 128
+CAPACITY, EXACT = 128, 1
 
 
 class Steps:
@@ -27,7 +27,7 @@ class Steps:
             self.state.append(iree.asdevicearray(config.device, garbage))
 
     def __call__(self, entry, *arguments):
-        ids, logits, *_ = self.entries[entry](*arguments, *self.state)
+        ids, logits, *_ = self.entries[entry](*arguments, EXACT, *self.state)
         return ids.to_host().tolist(), logits.to_host().copy()
 
 

@@ -160,8 +160,13 @@ class Wide:
 @pytest.mark.parametrize(
     ("millions", "board", "weights", "message"),
     [
-        (1000, "arm32", "f16", r"32-bit address.*2,000 MB of weights.*fit: q8 \(1,064 MB\), q4"),
-        (1100, "rpi2", "q8", r"memory of rpi2 \(memory_mb = 1024\).*would fit: q4 \(620 MB\)\."),
+        (1000, "arm32", "f16", r"32-bit address.*2,000 MB of weights.*fit: q8 \(1,064 MB\), q6"),
+        (
+            1100,
+            "rpi2",
+            "q8",
+            r"memory of rpi2 \(memory_mb = 1024\).*would fit: q6 \(895 MB\), q4 \(620 MB\)\.",
+        ),
         (4000, "arm32", "q4", r"Even q4 needs 2,251 MB.* 1,769 million parameters would fit as q8"),
     ],
 )
