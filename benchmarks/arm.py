@@ -20,6 +20,7 @@ import numpy as np
 
 from skdeploy.boards.compile import all_flags, compile_graphs, new_module, run_compiler
 from skdeploy.boards.decoder import Decoder, Run
+from skdeploy.boards.head import Head
 from skdeploy.boards.host import DeviceTensor
 from skdeploy.boards.kernels.values import INDEX
 from skdeploy.boards.profile import Profile, load_profile
@@ -35,12 +36,21 @@ from skdeploy.export.quantize import BLOCK, WeightPlan
 from skdeploy.export.shapes import Dim, DType, TensorType
 from skdeploy.export.tensor import weight
 
-BOARDS = ["arm64-dotprod", "arm64", "arm32-dotprod", "arm32"]
+BOARDS = ["arm64-i8mm", "arm64-dotprod", "arm64", "arm32-dotprod", "arm32"]
 FORMATS = ["q8", "q4"]
 WIDTH = 576
+KERNELS = {"decode": "matrixvector", "prefill": "(?:matrix|panel)product"}
 
-_PRODUCTS = {"sdot": 16, "smull": 8, "smlal": 8, "vsdot.s8": 16, "vmull.s8": 8, "vmlal.s8": 8}
-_BRANCH = re.compile(r"(?:b|cb|tb)\S*\s.*?(\.LBB\w+)")
+_PRODUCTS = {
+    "smmla": 32,
+    "sdot": 16,
+    "smull": 8,
+    "smlal": 8,
+    "vsdot.s8": 16,
+    "vmull.s8": 8,
+    "vmlal.s8": 8,
+}
+_BRANCH = re.compile(r"(?:b|cb|tb)\S*\s.*?(\.L\w+)")
 _STACK = re.compile(r"\b(sp|x29)\b")
 # The runner is linked low, and maps the module's code above itself.
 _KERNEL_ADDRESSES = "0x10000000..0xffffffffffff"
@@ -48,27 +58,31 @@ _KERNEL_ADDRESSES = "0x10000000..0xffffffffffff"
 
 def inner_loops(assembly: str, function: str) -> Iterator[list[str]]:
     """The instructions of each loop that holds no other."""
-    body = re.search(rf"^{function}\w*:$(.*?)^\.Lfunc_end", assembly, re.M | re.S)[1]
+    body = re.search(rf"^{function}\w*:(.*?)^\.Lfunc_end", assembly, re.M | re.S)[1]
     labels: dict[str, int] = {}
     instructions: list[str] = []
-    for line in map(str.strip, body.splitlines()):
+    for line in (line.split("//")[0].split("@")[0].strip() for line in body.splitlines()):
         if line.endswith(":"):
             labels[line[:-1]] = len(instructions)
-        elif line and line[0] not in "./@":
+        elif line and (line[0] != "." or line.startswith(".inst")):
             instructions.append(line)
             if (branch := _BRANCH.fullmatch(line)) and branch[1] in labels:
                 yield instructions[labels[branch[1]] :]
                 labels.clear()
 
 
-def _products(loop: list[str]) -> int:
+def products(loop: list[str]) -> int:
     return sum(_PRODUCTS.get(line.split()[0].removesuffix("2"), 0) for line in loop)
 
 
-def product_loop(assembly: str, function: str) -> tuple[float, int]:
-    """Its instructions for 32 weights and one token, and how many of them touch the stack."""
-    loop = max(inner_loops(assembly, function), key=_products)
-    return BLOCK * len(loop) / _products(loop), sum(bool(_STACK.search(line)) for line in loop)
+def product_loop(assembly: str, function: str) -> list[str]:
+    return max(inner_loops(assembly, function), key=products)
+
+
+def count_loop(assembly: str, function: str) -> tuple[float, int]:
+    """Returns its instructions for 32 weights and one token, and how many touch the stack."""
+    loop = product_loop(assembly, function)
+    return BLOCK * len(loop) / products(loop), sum(bool(_STACK.search(line)) for line in loop)
 
 
 def compile_linear(profile: Profile, weights: str, folder: Path, *, kernels: bool) -> Path:
@@ -106,7 +120,7 @@ def instruction_table(work: Path) -> int:
         profile, folder = load_profile(board), work / f"{board}-{weights}"
         tuned = executed(profile, compile_linear(profile, weights, folder, kernels=True))
         assembly = next(folder.glob("*.s")).read_text()
-        decode, prefill = (product_loop(assembly, f"matrix{x}") for x in ("vector", "product"))
+        decode, prefill = (count_loop(assembly, kernel) for kernel in KERNELS.values())
         if (key := (profile.arch, weights)) not in untuned:  # It has no use for dot products.
             untuned[key] = executed(
                 profile, compile_linear(profile, weights, folder, kernels=False)
@@ -125,11 +139,11 @@ def step_dispatches(model: LanguageModel, weights: str, path: Path, *, kernels: 
     profile = load_profile("arm64")
     module = new_module(WeightPlan(weights), profile, kernels=kernels)
     decoder = Decoder(module, model.attention, model.hidden, chunked=False)
-    head = decoder.head(model.logits)
+    head = Head(decoder, model.logits).exact
 
     def step(token_and_past: DeviceTensor) -> list[DeviceTensor]:
         past = token_and_past.element(1).to(INDEX)
-        run = Run(decoder, past + 1)
+        run = Run.empty(decoder, past + 1, ())
         run.position.value = past
         return run.choose(head, run.decode(token_and_past.element(0)))[:1]
 

@@ -15,7 +15,11 @@
 #include <unistd.h>
 
 enum { MOST_THREADS = 64, WAYS = 12, TURNS = 5, PASSES = 2 };
-typedef uint64_t Line __attribute__((vector_size(64)));
+// A compiler splits a vector that is wider than the CPU's through the stack.
+typedef uint64_t Part __attribute__((vector_size(16)));
+typedef struct {
+  Part parts[4];
+} Line;
 
 static const Line *file;
 static size_t lines_ahead;     // How far ahead it asks for lines, if at all.
@@ -24,14 +28,14 @@ static size_t share, streams;  // A thread reads `share` lines a pass, in severa
 static void *read_share(void *thread) {
   const Line *first = file + (uintptr_t)thread * share;
   size_t run = share / streams;
-  Line total = {0};
+  Part total = {0};
   for (int pass = 0; pass < PASSES; pass++)
     for (const Line *line = first; line < first + run; line++)
       for (size_t stream = 0; stream < streams; stream++) {
         if (lines_ahead) __builtin_prefetch(line + stream * run + lines_ahead);
-        total += line[stream * run];
+        total += line[stream * run].parts[0] + line[stream * run].parts[2];
       }
-  volatile Line kept = total;
+  volatile Part kept = total;
   (void)kept;
   return NULL;
 }

@@ -11,8 +11,7 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from benchmarks.gguf_peer import WORK
-from benchmarks.timing import FUNCTION_GEMMA, model_source
+from benchmarks.timing import FUNCTION_GEMMA, WORK, model_source
 from skdeploy.boards.protocol import Request
 from skdeploy.deploy import Bundle, bench, build, connect
 from skdeploy.deploy.bundles.bundle import MODULE, Weights

@@ -12,7 +12,7 @@ import re
 import sys
 from pathlib import Path
 
-from benchmarks.gguf_peer import WORK
+from benchmarks.timing import WORK
 from skdeploy.deploy import build, connect
 from skdeploy.deploy.bundles.bundle import DEFAULT_MODEL
 from skdeploy.deploy.device.selftest import self_test

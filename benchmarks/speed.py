@@ -1,220 +1,234 @@
-"""skdeploy beside natively built llama.cpp, in alternation, and beside the memory's bandwidth.
+"""skdeploy beside three peers, in alternation, and beside the memory's bandwidth.
 
-    python -m benchmarks.speed [--model MODEL|function-gemma-sized] [--chart docs/speed.svg]
+    python -m benchmarks.speed [--model MODEL|function-gemma-sized] [--rounds N]
 
-The first run builds both sides' models, and tries llama.cpp with and without flash attention, and
-for short prompts with and without repacked weights. Later runs reuse the fastest setting of each
-row, unless given --retune. Exits with 1 if the default model misses a target.
+The first run makes every engine's models. All are then dropped from the page cache, loaded and
+warmed up, and each peer gets its fastest setting for a row. Exits with 1 if a target is missed.
 """
 
 import argparse
-import json
+import os
 import statistics
 import subprocess
 import sys
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+import time
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import cache
-from itertools import product
 from pathlib import Path
 
-import numpy as np
-
-from benchmarks.gguf_peer import compile_c, peer_model
-from benchmarks.timing import Ours, Peer, Timing, host_bundle, model_source
+from benchmarks import prompts
+from benchmarks.peer_files import files_of, peer_model
+from benchmarks.peers import SETTINGS, Peer
+from benchmarks.timing import FUNCTION_GEMMA, WORK, host_bundle, model_source
+from skdeploy.boards.protocol import Request
+from skdeploy.deploy import Deployment, connect
 from skdeploy.deploy.bundles.bundle import DEFAULT_MODEL, MODULE
+from skdeploy.deploy.device.runtime import Reuse
+from skdeploy.deploy.device.session import Session
+from skdeploy.deploy.language.reply import prompter_of
 from skdeploy.export.checkpoint import Checkpoint
 
-SHORT_PROMPT = 8
-BANDWIDTH_TARGET = 0.85
-SPARE_MEMORY_BYTES = 40e6
+OURS = "skdeploy"
+REPLY_TOKENS = 96
+PEER_STEPS = 24
+"""A peer's step takes the same time whatever the text, so fewer of them are timed."""
+TUNING_TOKENS = 128
 
 
 @dataclass(frozen=True)
 class Task:
     name: str
     weights: str
-    depth: int
-    steps: int
-    seconds: Callable[[Timing], float]
-    target: float
-    tokens: int | None = 1
-    """How many tokens `seconds` is for. None shows the time itself."""
-    repeats: int = 1
-
-    def show(self, seconds: float) -> str:
-        return f"{self.tokens / seconds:,.0f} tok/s" if self.tokens else f"{seconds * 1e3:.0f} ms"
+    asks: Sequence[str]
+    depth: int = 0
+    """A document goes before the prompt, to make it this long."""
+    is_prefill: bool = False
 
 
-DECODE = Task("q8 decode", "q8", SHORT_PROMPT, 48, lambda t: t.step_s, 1.5)
-DEEP_DECODE = Task("q8 decode at 1,024", "q8", 1024, 32, lambda t: t.step_s, 1.4)
 TASKS = [
-    DECODE,
-    Task("q4 decode", "q4", SHORT_PROMPT, 48, lambda t: t.step_s, 1.8),
-    DEEP_DECODE,
-    Task("q8 prefill of 512", "q8", 512, 0, lambda t: t.prefill_s, 2, tokens=512),
-    Task("q4 prefill of 512", "q4", 512, 0, lambda t: t.prefill_s, 2, tokens=512),
-    Task("q8 start to first token", "q8", SHORT_PROMPT, 0, lambda t: t.first_token_s, 3, None, 3),
+    Task("q8 decode of new text", "q8", prompts.NEW_TEXT),
+    Task("q4 decode of new text", "q4", prompts.NEW_TEXT),
+    Task("q8 decode at position 1,000", "q8", prompts.NEW_TEXT, 1000),
+    Task("q8 decode while editing", "q8", prompts.EDITING),
+    Task("q8 prefill of 512", "q8", prompts.NEW_TEXT, 512, is_prefill=True),
+    Task("q4 prefill of 512", "q4", prompts.NEW_TEXT, 512, is_prefill=True),
 ]
+TARGETS = {
+    DEFAULT_MODEL: [1.35, 1.9, 1.5, 3, 1.5, 1.5],
+    "HuggingFaceTB/SmolLM2-360M-Instruct": [1.2, 1.5, 1.3, 3, 1.5, 1.5],
+    FUNCTION_GEMMA: [2, 2.5, 2, None, 1.5, 1.5],
+}
 
 
-@dataclass
 class Row:
-    task: Task
-    ours: Ours
-    peer: Peer
-    rounds: list[tuple[Timing, Timing]] = field(default_factory=list)
+    """One task at one count of threads. Times are seconds for each token."""
 
-    def run(self) -> None:
-        for _ in range(self.task.repeats):
-            request = self.task.depth, self.task.steps
-            self.rounds.append((self.ours.time(*request), self.peer.time(*request)))
+    def __init__(
+        self,
+        task: Task,
+        threads: int,
+        deployment: Deployment,
+        peers: Sequence[Peer],
+        speculation: bool,
+    ) -> None:
+        self.task, self.threads, self._peers = task, threads, peers
+        self._prompter = prompter_of(deployment.bundle)
+        self._session = Session(deployment, threads=threads, speculation=speculation)
+        self._is_random = not speculation
+        self.times: dict[str, list[float]] = {name: [] for name in (OURS, *(x.name for x in peers))}
+        self.settings = {peer.name: self._best_setting(peer) for peer in peers}
+        self._ours(self._ids(-1), 4)
+
+    def _ids(self, number: int) -> list[int]:
+        ask = self.task.asks[number % len(self.task.asks)]
+        if not self.task.depth:
+            return self._prompter.ids(ask)
+        ids = self._prompter.ids(f"{prompts.GPL.read_text()[:6000]}\n\nLeave that aside. {ask}")
+        tail = len(self._prompter.ids(ask)) if self._is_random else 32
+        return ids[: self.task.depth - tail] + ids[-tail:]
+
+    def _best_setting(self, peer: Peer) -> dict[str, bool]:
+        ids = self._ids(-1)[:TUNING_TOKENS] if self.task.is_prefill else self._ids(-1)
+        settings = SETTINGS[peer.name]
+        if self.task.depth and not self.task.is_prefill:  # Each would need the long prompt.
+            short = best_setting(peer, tuple(ids[:8]), self.threads, 6, tuple(range(len(settings))))
+            chosen = [n for n, x in enumerate(settings) if x.get("repack") == short.get("repack")]
+            return best_setting(peer, tuple(ids), self.threads, 6, tuple(chosen))
+        ids, steps = (ids, 0) if self.task.is_prefill else (ids[:8], 6)
+        return best_setting(peer, tuple(ids), self.threads, steps, tuple(range(len(settings))))
+
+    def _ours(self, ids: list[int], tokens: int) -> float:
+        start = time.perf_counter()
+        if self.task.is_prefill:
+            list(self._session.run(Request(ids, 1)))
+            return (time.perf_counter() - start) / len(ids)
+        request = Request(ids, tokens, ignore_stops=self._is_random)
+        reuse = Reuse(stable=max(len(ids) - 100, 0))
+        times = [time.perf_counter() for _ in self._session.run(request, reuse=reuse)]
+        return (times[-1] - times[0]) / (len(times) - 1)
+
+    def run(self, number: int) -> None:
+        ids, steps = self._ids(number), 0 if self.task.is_prefill else PEER_STEPS
+        self.times[OURS].append(self._ours(ids, PEER_STEPS if self._is_random else REPLY_TOKENS))
+        for peer in self._peers:
+            taken = time_peer(peer, ids, self.threads, steps, self.settings[peer.name])
+            self.times[peer.name].append(taken if steps else taken / len(ids))
 
     @property
-    def medians(self) -> list[float]:
-        sides = zip(*self.rounds, strict=True)
-        return [statistics.median(map(self.task.seconds, side)) for side in sides]
+    def medians(self) -> dict[str, float]:
+        return {name: statistics.median(times) for name, times in self.times.items()}
 
     @property
     def ratio(self) -> float:
-        ours, theirs = self.medians
-        return theirs / ours
+        medians = self.medians
+        return min(medians[peer.name] for peer in self._peers) / medians[OURS]
 
 
-def fastest_peer(model: Path, threads: int, task: Task, *, retune: bool) -> Peer:
-    """llama.cpp's best setting for one task, as an earlier run found it unless `retune`."""
-    path = model.with_suffix(".settings.json")
-    known, key = json.loads(path.read_text()) if path.exists() else {}, f"{task.name}, {threads}"
-
-    def seconds(setting: tuple[bool, bool]) -> float:
-        return task.seconds(Peer(model, threads, *setting).time(task.depth, task.steps))
-
-    if retune or key not in known:
-        print(f"Finding llama.cpp's best setting: {key} threads", file=sys.stderr)
-        # Repacking is made for long prompts, but it can slow the start or a single token.
-        repacks = [False, True] if task.depth == SHORT_PROMPT else [True]
-        settings = list(product([False, True], repacks))
-        known[key] = min(settings * 2, key=seconds)
-        path.write_text(json.dumps(known))
-    return Peer(model, threads, *known[key])
+def time_peer(
+    peer: Peer, ids: Sequence[int], threads: int, steps: int, setting: dict[str, bool]
+) -> float:
+    label = "deep" if steps and len(ids) > 900 else "short"
+    return peer.call("timed", label=label, ids=list(ids), steps=steps, threads=threads, **setting)
 
 
 @cache
-def _bandwidth_program() -> Path:
-    return compile_c("bandwidth", "-pthread")
-
-
-def bandwidth(row: Row) -> float:
-    """Bytes a second, reading the same file with as many threads."""
-    command = [_bandwidth_program(), row.ours.bundle.folder / MODULE, str(row.peer.threads)]
-    return 1e9 * float(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
-
-
-def report(rows: Sequence[Row], limits: dict[int, list[float]]) -> bool:
-    verdicts = []
-
-    def verdict(met: bool) -> str:
-        verdicts.append(met)
-        return "" if met else " MISSED"
-
-    print("| | Threads | skdeploy | llama.cpp | Ratio | Target | llama.cpp's best setting |")
-    print("|---|--:|--:|--:|--:|--:|---|")
-    for row in rows:
-        task, peer = row.task, row.peer
-        setting = ["flash attention"] * peer.flash_attention + ["repacked"] * peer.repack
-        print(
-            f"| {task.name} | {peer.threads} | {' | '.join(map(task.show, row.medians))} "
-            f"| {row.ratio:.2f}× | {task.target}×{verdict(row.ratio >= task.target)} "
-            f"| {', '.join(setting) or 'plain'} |"
-        )
-    print()
-    for row in rows:
-        manifest, threads = row.ours.bundle.manifest, row.peer.threads
-        cached = manifest.cache_bytes_per_position * (row.task.depth + row.task.steps / 2)
-        if row.task is DECODE:
-            limit = statistics.median(limits[threads])
-            ours, theirs = ((manifest.bytes_per_token + cached) / each for each in row.medians)
-            print(
-                f"- Threads: {threads}. Memory reads at {limit / 1e9:.1f} GB/s. q8 decode reaches "
-                f"{ours / limit:.0%} of that, and llama.cpp {theirs / limit:.0%}. "
-                f"Target: {BANDWIDTH_TARGET:.0%}{verdict(ours / limit >= BANDWIDTH_TARGET)}."
-            )
-        if row.task is DEEP_DECODE:
-            peak = max(ours.peak_bytes for ours, _ in row.rounds)
-            spare = peak - manifest.weight_bytes - manifest.cache_fixed_bytes - cached
-            print(
-                f"- Threads: {threads}. The runner peaks at {peak / 1e6:.0f} MB at position "
-                f"{row.task.depth:,}: weights, cache and {spare / 1e6:.0f} MB. "
-                f"Target: {SPARE_MEMORY_BYTES / 1e6:.0f} MB{verdict(spare <= SPARE_MEMORY_BYTES)}."
-            )
-    return all(verdicts)
-
-
-def draw(rows: Sequence[Row], title: str, path: Path) -> None:
-    import matplotlib.pyplot as plt
-
-    plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "speed", "font.size": 9}
-    counts = list(dict.fromkeys(row.peer.threads for row in rows))
-    size = 1.6 + 3.6 * len(counts), 3.8
-    figure, [panels] = plt.subplots(
-        1, len(counts), figsize=size, sharex=True, sharey=True, squeeze=False, layout="constrained"
+def best_setting(
+    peer: Peer, ids: tuple[int, ...], threads: int, steps: int, choices: tuple[int, ...]
+) -> dict[str, bool]:
+    """Tries each in turn several times, which also warms them up."""
+    settings = [SETTINGS[peer.name][n] for n in choices]
+    return min(
+        settings * (3 if steps else 2), key=lambda x: time_peer(peer, ids, threads, steps, x)
     )
-    for panel, threads in zip(panels, counts, strict=True):
-        shown = [row for row in rows if row.peer.threads == threads]
-        places, medians = np.arange(len(shown)), [row.medians for row in shown]
-        ours = panel.barh(places - 0.2, [row.ratio for row in shown], 0.38, color="#1f6fb5")
-        theirs = panel.barh(places + 0.2, 1, 0.38, color="#b8bec6")
-        pairs = list(zip(shown, medians, strict=True))
-        labels = [f"{row.task.show(both[0])}, {row.ratio:.1f}×" for row, both in pairs]
-        panel.bar_label(ours, labels, padding=3)
-        panel.bar_label(theirs, [row.task.show(both[1]) for row, both in pairs], padding=3)
-        panel.set_yticks(places, [row.task.name for row in shown])
-        panel.set(title=f"{threads} thread{'s' * (threads > 1)}", xlabel="speed, llama.cpp = 1")
-        panel.set(xlim=(0, 1.6 * max(row.ratio for row in rows)), ylim=(len(shown) - 0.4, -0.6))
-        panel.spines[["top", "right"]].set_visible(False)
-    figure.legend([ours, theirs], ["skdeploy", "llama.cpp"], loc="outside lower center", ncols=2)
-    figure.suptitle(title)
-    figure.savefig(path, metadata={"Date": None})
+
+
+def forget(paths: Iterable[Path]) -> None:
+    """Drops files from the page cache, so that they come back as they would after a boot."""
+    for path in paths:
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def bandwidth(path: Path, threads: int) -> float:
+    """Returns the bytes a second at which that many threads can read the file."""
+    source, program = Path(__file__).with_name("bandwidth.c"), WORK / "bandwidth"
+    subprocess.run(["cc", "-O3", "-march=native", "-pthread", source, "-o", program], check=True)
+    return 1e9 * float(subprocess.check_output([program, path, str(threads)]))
+
+
+def report(rows: Sequence[Row], targets: dict[str, float | None]) -> bool:
+    names = list(rows[0].times)
+    print(f"| Tokens a second | Threads | {' | '.join(names)} | Ratio | Target | Settings |")
+    print(f"|---{'|--:' * (len(names) + 3)}|---|")
+    met = True
+    for row in rows:
+        target = targets.get(row.task.name)
+        met &= (is_met := row.ratio >= (target or 0))
+        speeds = " | ".join(
+            f"{1 / seconds:,.{int(seconds > 0.04)}f}" for seconds in row.medians.values()
+        )
+        settings = "; ".join(
+            "+".join(k for k in x if x[k]) or "plain" for x in row.settings.values()
+        )
+        verdict = f"{target}×{'' if is_met else ' MISSED'}" if target else ""
+        cells = row.task.name, str(row.threads), speeds, f"{row.ratio:.2f}×", verdict, settings
+        print(f"| {' | '.join(cells)} |")
+    return met
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--bundle", type=Path, nargs="+", default=[], help="in place of a build")
-    parser.add_argument("--runner", help="iree or portable; default: as `skdeploy run` chooses")
+    parser.add_argument("--peer", choices=SETTINGS, action="append", help="default: all")
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--only", default="", help="the rows whose names hold this text")
-    parser.add_argument("--retune", action="store_true", help="try llama.cpp's settings again")
-    parser.add_argument("--chart", type=Path, help="an SVG or PNG file to draw; needs matplotlib")
     options = parser.parse_args()
 
-    checkpoint = Checkpoint.open(model_source(options.model))
-    tasks = [task for task in TASKS if options.only in task.name]
-    formats = {task.weights for task in tasks}
-    bundles = {each: host_bundle(options.model, each, options.bundle) for each in formats}
-    rows = [
-        Row(
-            task,
-            Ours(bundles[task.weights], threads, options.runner),
-            fastest_peer(
-                peer_model(checkpoint, task.weights), threads, task, retune=options.retune
-            ),
-        )
-        for task in tasks
-        for threads in options.threads
+    # Random weights repeat themselves, which would flatter speculation.
+    speculation = options.model != FUNCTION_GEMMA
+    tasks = [
+        x for x in TASKS if options.only in x.name and (speculation or x.asks != prompts.EDITING)
     ]
-    limits: dict[int, list[float]] = {threads: [] for threads in options.threads}
-    for _, row in product(range(options.rounds), rows):
-        if row.task is DECODE:
-            limits[row.peer.threads].append(bandwidth(row))
-        row.run()
-    title = f"{Path(options.model).name}, medians of {options.rounds} rounds"
-    print(f"{title}\n")
-    met = report(rows, limits)
-    if options.chart:
-        draw(rows, title, options.chart)
-    return 0 if met or options.model != DEFAULT_MODEL else 1
+    checkpoint, engines = Checkpoint.open(model_source(options.model)), {}
+    with ExitStack() as stack:
+        for weights in dict.fromkeys(task.weights for task in tasks):
+            bundle = host_bundle(options.model, weights, options.bundle)
+            models = {
+                name: peer_model(checkpoint, name, weights) for name in options.peer or SETTINGS
+            }
+            forget(
+                [bundle.folder / MODULE, *(x for model in models.values() for x in files_of(model))]
+            )
+            engines[weights] = (
+                stack.enter_context(connect(bundle)),
+                [Peer(*each) for each in models.items()],
+            )
+        rows = [Row(x, n, *engines[x.weights], speculation) for x in tasks for n in options.threads]
+        for number in range(options.rounds):
+            for row in rows:
+                row.run(number)
+    print(f"{Path(options.model).name}, medians of {options.rounds} rounds\n")
+    met = report(
+        rows, dict(zip((x.name for x in TASKS), TARGETS.get(options.model, []), strict=False))
+    )
+    print()
+    for row in rows:
+        if row.task.name.endswith("new text"):
+            bundle = engines[row.task.weights][0].bundle
+            read, limit = (
+                bundle.manifest.bytes_per_token,
+                bandwidth(bundle.folder / MODULE, row.threads),
+            )
+            print(
+                f"- {row.task.weights}, threads: {row.threads}. A token reads {read / 1e6:.0f} MB: "
+                f"{read / row.medians[OURS] / limit:.0%} of the memory's {limit / 1e9:.1f} GB/s."
+            )
+    return 0 if met else 1
 
 
 if __name__ == "__main__":

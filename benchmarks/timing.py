@@ -1,4 +1,4 @@
-"""One timed request to a runner or to llama.cpp. Each is a new process: ids in, ids out."""
+"""The benchmarks' bundles, and one timed request to a new runner: ids in, ids out."""
 
 import atexit
 import re
@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import platformdirs
 
-from benchmarks.gguf_peer import WORK, peer_program
 from skdeploy.boards.protocol import GENERATE, NO_STATE, Request
 from skdeploy.deploy.bundles.building import build
 from skdeploy.deploy.bundles.bundle import MODULE, Bundle
@@ -19,9 +19,10 @@ from skdeploy.deploy.device.session import Session
 from skdeploy.deploy.release.connection import connect
 from tests.support.checkpoints import function_gemma_sized
 
+WORK = platformdirs.user_cache_path("skdeploy") / "benchmarks"
 FUNCTION_GEMMA = "function-gemma-sized"
 
-_TOKEN_LINE = re.compile(rb"(1xi32=)?\d+\n")
+_TOKEN_LINE = re.compile(rb"1xi32=\d+\n")
 
 
 @dataclass(frozen=True)
@@ -76,25 +77,12 @@ class Ours:
         while runtime.pid is None and not runtime.has_ended:
             time.sleep(0.0005)
         ready = time.perf_counter()
-        with Session(self._deployment, threads=self._threads) as session:
+        with Session(self._deployment, threads=self._threads, speculation=False) as session:
             times = [time.perf_counter() for _ in session.run(request)]
             peak = session.peak_memory() or 0
         self._deployment.end_runtime()
         step = (times[-1] - times[0]) / max(len(times) - 1, 1)
         return Timing(times[0] - start, times[0] - ready, step, peak)
-
-
-@dataclass(frozen=True)
-class Peer:
-    model: Path
-    threads: int
-    flash_attention: bool
-    repack: bool
-
-    def time(self, depth: int, steps: int) -> Timing:
-        settings = self.threads, self.flash_attention, self.repack, _tokens_to_ask(steps)
-        command = [peer_program(), "generate", self.model, *(str(int(x)) for x in settings)]
-        return _time(command, np.array(_prompt(depth), "<i4").tobytes(), steps)
 
 
 def _prompt(depth: int) -> list[int]:
@@ -108,15 +96,13 @@ def _tokens_to_ask(steps: int) -> int:
 
 def _time(command: Sequence[str | Path], request: bytes, steps: int) -> Timing:
     times, others = [], []
-    start = ready = time.perf_counter()
+    start = time.perf_counter()
     pipe = subprocess.PIPE
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT) as process:
         with process.stdin:
             process.stdin.write(request)
         for line in process.stdout:
-            if line == b"ready\n":
-                ready = time.perf_counter()
-            elif _TOKEN_LINE.fullmatch(line):
+            if _TOKEN_LINE.fullmatch(line):
                 times.append(time.perf_counter())
             else:
                 others.append(line.decode())
@@ -127,4 +113,4 @@ def _time(command: Sequence[str | Path], request: bytes, steps: int) -> Timing:
         status = Path(f"/proc/{process.pid}/status").read_text()
         process.kill()
     peak = 1024 * int(re.search(r"VmHWM:\s*(\d+)", status)[1])
-    return Timing(times[0] - start, times[0] - ready, (times[-1] - times[0]) / (steps or 1), peak)
+    return Timing(times[0] - start, times[0] - start, (times[-1] - times[0]) / (steps or 1), peak)

@@ -30,6 +30,8 @@ def _cpu_flags(profile: Profile) -> list[str]:
     ]
     # IREE finds the host's features itself, and refuses a list beside them.
     if profile.cpu != HOST and profile.cpu_features:
-        features = ",".join(f"+{name}" for name in profile.cpu_features)
+        # A small core takes several times as long for a pair of 128-bit loads as for the two.
+        tuning = ["slow-paired-128"] if profile.arch == "aarch64" else []
+        features = ",".join(f"+{name}" for name in (*profile.cpu_features, *tuning))
         flags.append(f"--iree-llvmcpu-target-cpu-features={features}")
     return flags

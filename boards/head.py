@@ -79,10 +79,15 @@ class Head:
         ids, logits = self._blank(rows)
         chosen, scores, is_wanted = Var(ids.value), Var(logits.value), as_value(rows) > 0
         with when(is_wanted & exact.ne(0) if quick else is_wanted):
-            chosen.value, scores.value = (x.value for x in call(full))
+            # Copied, because IREE loses the offset of a result that a branch gives directly.
+            best, made = call(full)
+            chosen.value, scores.value = (
+                ids.with_rows(0, best).value,
+                logits.with_rows(0, made).value,
+            )
         if quick:
             with when(is_wanted & exact.eq(0)):
-                chosen.value = call(quick)[0].value
+                chosen.value = ids.holding(chosen.value).with_rows(0, call(quick)[0]).value
         return [ids.holding(chosen.value), logits.holding(scores.value)]
 
     def _prepare(self, choose: Callable[[Tensor], list[Tensor]], rows: Extent) -> Graph:

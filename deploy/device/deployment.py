@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from ...boards.checks import Problem
 from ...boards.facts import Facts
+from ...boards.gpu_checks import INCOHERENT_MEMORY
 from ...export.errors import SkdeployError
 from ..bundles.bundle import MANIFEST, MODULE, PARAMETERS, Bundle, read_manifest
 from ..transport import LocalTransport, Transport
@@ -58,6 +59,12 @@ class Deployment(Closing):
     def is_resident(self) -> bool:
         """Whether one process of our runtime serves every request, or else each starts a runner."""
         return self.runner_protocol == PROTOCOL_VERSION and self.bundle.manifest.step_version > 0
+
+    @property
+    def known_cause(self) -> str | None:
+        """Explains wrong or missing tokens, if checking the device found what leads to them."""
+        causes = (problem for problem in self.warnings if problem.code == INCOHERENT_MEMORY)
+        return next((f"This is the cause: {problem}" for problem in causes), None)
 
     def runtime(self) -> Runtime:
         """The resident process. It starts on first use, and again if it has died or was ended."""

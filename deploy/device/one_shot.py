@@ -15,7 +15,7 @@ from ...boards.protocol import GENERATE, NO_STATE, NON_FINITE, TOKEN_TRACE, Requ
 from ...export.errors import SkdeployError
 from ..bundles.speech_details import Details
 from .deployment import Deployment
-from .failures import NOT_FINITE
+from .failures import NOT_FINITE, RunnerError
 from .invocation import Invocation
 from .runtime import Samples, Step
 
@@ -56,7 +56,11 @@ class OneShot:
             function, inputs, outputs, threads=self._threads, measure_memory=self._measure_memory
         ) as invocation:
             invocation.send(data)
-            yield from self._read_tokens(invocation)
+            try:
+                yield from self._read_tokens(invocation)
+            except RunnerError as error:
+                cause = self._deployment.known_cause
+                raise RunnerError(f"{error}\n{cause}") if cause else error from None
             if invocation.peak_memory:
                 self.peak_memory = max(self.peak_memory or 0, invocation.peak_memory)
 

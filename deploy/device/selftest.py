@@ -11,7 +11,7 @@ from ..bundles.bundle import SHORTLIST, Bundle
 from ..bundles.known import ANSWERS, Array, centred, relative_error
 from .deployment import Deployment
 from .listener import Listener
-from .session import Session, known_cause, run_request, tokens_and_logits
+from .session import Session, run_request, tokens_and_logits
 
 _WORST_MEDIAN_RANK = 1
 
@@ -127,7 +127,7 @@ _TESTS = {"language": _test_language, "speech": _test_speech, "function": _test_
 
 def _failure(deployment: Deployment, finding: str) -> SelfTestError:
     profile = deployment.bundle.manifest.profile
-    if cause := known_cause(deployment):
+    if cause := deployment.known_cause:
         suspect = cause
     elif profile.gpu:
         suspect = (

@@ -8,7 +8,6 @@ from contextlib import closing
 import numpy as np
 from numpy.typing import NDArray
 
-from ...boards.gpu_checks import INCOHERENT_MEMORY
 from ...boards.protocol import Request
 from ...export.errors import SkdeployError
 from ..bundles.bundle import Bundle
@@ -54,7 +53,7 @@ class Session(Closing):
                 made += 1
                 yield step
         if request.max_tokens and not made:
-            advice = known_cause(self._deployment) or "Run `skdeploy doctor`."
+            advice = self._deployment.known_cause or "Run `skdeploy doctor`."
             raise SkdeployError(f"The runner ended without making a token. {advice}")
 
     def peak_memory(self) -> int | None:
@@ -82,12 +81,6 @@ class Session(Closing):
             self._runtime = runtime
             audio = audio and Audio(audio.samples)  # A new process has heard nothing.
         return runtime.run(self._number, request, reuse, audio, self._effort)
-
-
-def known_cause(deployment: Deployment) -> str | None:
-    """Explains wrong or missing tokens, if checking the device found what leads to them."""
-    causes = (problem for problem in deployment.warnings if problem.code == INCOHERENT_MEMORY)
-    return next((f"This is the cause: {problem}" for problem in causes), None)
 
 
 def check_request(bundle: Bundle, request: Request) -> None:

@@ -8,6 +8,8 @@ import os
 import shutil
 from pathlib import Path
 
+from platformdirs import user_cache_path
+
 from ...boards.features import host_arch
 from ...boards.profile import Profile
 from ...boards.runtime.portable import portable_runner
@@ -60,6 +62,8 @@ def _lavapipe_environment(subgroup_size: int) -> dict[str, str]:
         "VK_DRIVER_FILES": str(manifest.absolute()),
         "VK_ICD_FILENAMES": str(manifest.absolute()),
         "LP_NATIVE_VECTOR_WIDTH": width,
+        # Older lavapipes take a cached shader of one width for that of another.
+        "MESA_SHADER_CACHE_DIR": str(user_cache_path("skdeploy") / f"lavapipe-{width}"),
     }
 
 

@@ -133,8 +133,7 @@ def _rows_of(blocks: Blocks, rows: slice, columns: int) -> Floats:
 def _directions(vectors: Floats) -> Floats:
     """Returns the second moments of vectors that are scaled to length 1."""
     units = vectors * reciprocal(np.linalg.norm(vectors, axis=1, keepdims=True))
-    moments: Floats = units.T @ units / len(units)
-    return moments
+    return np.asarray(units.T @ units / len(units), np.float32)
 
 
 def _fit(exact: Blocks, columns: int, inputs: Floats) -> tuple[Floats, Blocks, Blocks]:

@@ -1,12 +1,15 @@
 """Every CPU kernel against its decomposition, on each instruction set."""
 
+from dataclasses import replace
 from functools import cache
 
 import pytest
 
 from skdeploy.boards.features import host_arch
-from skdeploy.boards.kernels.cpu import cpu_kernels
+from skdeploy.boards.kernels.cpu import cpu_kernels, isa
 from skdeploy.boards.kernels.cpu.attention import LARGEST_HEAD
+from skdeploy.boards.kernels.cpu.kernel_set import CpuKernels
+from skdeploy.boards.kernels.values import I32
 from skdeploy.boards.profile import load_profile
 from skdeploy.boards.runner import iree_runner, portable_runner
 from skdeploy.deploy.transport.emulator import EmulatorTransport
@@ -91,6 +94,29 @@ def command_for(tmp_path_factory):
 )
 def test_kernel_equals_its_decomposition(command_for, board, case, tmp_path):
     case.check(caller(command_for(board), case, tmp_path), exact=True)
+
+
+class PlainAvx512(isa.Avx512):
+    """`vpdpbusd` in ordinary arithmetic."""
+
+    def add(self, sums, weights, inputs):
+        unsigned, signed = weights[0].bitcast(I32), inputs[0].bitcast(I32)
+        return sum(((unsigned >> n & 255) * (signed << 24 - n >> 24) for n in (0, 8, 16, 24)), sums)
+
+
+def test_the_avx512_layouts_on_a_cpu_that_may_lack_it(tmp_path, monkeypatch):
+    real = isa.instruction_set("x86_64", ["avx512f", "avx512bw", "avx512vl", "avx512vnni"])
+    plain = replace(real, q8=PlainAvx512(), q4=PlainAvx512(), tiles=1, tokens=2, queries=2)
+    monkeypatch.setattr(isa.InstructionSet, "pin", lambda self, value: value)
+    names = "mixed", "q2_residual", "narrow_ring", "shortlist"
+    cases = [case for case in CASES + CPU_ONLY if case.name in names]
+    module = compile_cases(
+        cases, lambda _, plan: CpuKernels(plain, plan, 2), load_profile("host"), tmp_path
+    )
+    command = [iree_runner(host_arch()), f"--module={module}", "--device=local-sync"]
+    assert len(cases) == len(names)
+    for case in cases:
+        case.check(caller(command, case, tmp_path), exact=True)
 
 
 def test_a_cpu_without_avx2_gets_the_decomposition():

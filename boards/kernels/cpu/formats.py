@@ -7,10 +7,10 @@ record of bytes, and the records lie in reading order.
 import functools
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice, product
-from typing import Any
+from itertools import chain, islice, pairwise, product
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +21,8 @@ from ..maths import inverse_step, magnitude_bits
 from ..values import F16, F32, I16, I32, Index, Type, Value, const, fma, maximum, select
 from .isa import Dot, InstructionSet, Streaming
 from .vectors import CACHE_LINE, ROUNDER, join, reduce, round_to_int, split
+
+T = TypeVar("T")
 
 TILE = 16
 _SCALE_WORDS = 4  # Padding keeps vector loads aligned.
@@ -109,6 +111,11 @@ def quantise(values: Value, bits: int) -> tuple[Value, Value]:
     limit = 2 ** (bits - 1) - 1
     largest = reduce(magnitude_bits(values), maximum).bitcast(F32)
     return round_to_int(values * inverse_step(largest, limit)), largest * (1 / limit)
+
+
+def _one_ahead(items: Iterable[T]) -> Iterator[T]:
+    """Gives each item only after the next has been made."""
+    return (item for item, _ in pairwise(chain(items, [None])) if item is not None)
 
 
 def _bytes(array: NDArray[Any]) -> NDArray[np.uint8]:
@@ -240,24 +247,33 @@ class Quantized(Format):
         return self.multiply_unpacked([*map(self.unpack, records)], words, blocks)
 
     def multiply_unpacked(
-        self, tiles: Sequence[Unpacked], words: Buffer, blocks: Sequence[Index]
+        self,
+        tiles: Sequence[Unpacked],
+        words: Buffer,
+        blocks: Sequence[Index],
+        input_scales: Callable[[], Sequence[Value]] | None = None,
     ) -> list[Term]:
         dot = self.dot
         bands = tiles[0].rows // dot.rows
         sums = [[[self.seed(words, x, n) for n in range(bands)] for x in blocks] for _ in tiles]
         tokens = [dot.inputs(words, block) for block in blocks]
-        for _ in range(BLOCK // dot.step):
-            steps = [list(islice(tile.pieces, bands * dot.step // dot.group)) for tile in tiles]
+        loads = (
+            [list(islice(tile.pieces, bands * dot.step // dot.group)) for tile in tiles]
+            for _ in range(BLOCK // dot.step)
+        )
+        # A core that runs in order would otherwise wait for each step's loads.
+        for steps in _one_ahead(loads) if dot.is_seeded else loads:
             for token, inputs in enumerate(map(next, tokens)):
                 for tile, pieces in zip(sums, steps, strict=True):
                     tile[token] = [
                         self.isa.pin(dot.add(total, pieces[band::bands], inputs))
                         for band, total in enumerate(tile[token])
                     ]
+        factors = input_scales() if input_scales else [None] * len(blocks)
         return [
-            Term(self._rescale(join([*map(dot.finish, parts)]), words, block), scales)
+            Term(self._rescale(join([*map(dot.finish, parts)]), words, block, factor), scales)
             for tile, scales in zip(sums, (each.scales() for each in tiles), strict=True)
-            for parts, block in zip(tile, blocks, strict=True)
+            for parts, block, factor in zip(tile, blocks, factors, strict=True)
         ]
 
     def seed(self, words: Buffer, block: Index, band: int) -> Value:
@@ -268,11 +284,12 @@ class Quantized(Format):
         at = self._code_words + _SCALE_WORDS + band * lanes % _SEED_WORDS
         return words.load(block + at, lanes)
 
-    def input_scale(self, words: Buffer, block: Index) -> Value:
-        return words.load(block + self._code_words).bitcast(F32)
+    def scale_word(self, block: Index) -> Index:
+        return block + self._code_words
 
-    def _rescale(self, sums: Value, words: Buffer, block: Index) -> Value:
-        scale = self.input_scale(words, block)
+    def _rescale(self, sums: Value, words: Buffer, block: Index, scale: Value | None) -> Value:
+        if scale is None:
+            scale = words.load(self.scale_word(block)).bitcast(F32)
         if self.dot.is_seeded:
             return (sums.bitcast(F32) - ROUNDER) * scale
         if not self.zero:

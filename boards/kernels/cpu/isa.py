@@ -130,6 +130,10 @@ class NeonDot(Dot):
 class SeededNeonDot(NeonDot):
     is_seeded = True
 
+    def inputs(self, words: Buffer, block: Index) -> Iterator[Registers]:
+        for quads in split(words.load(block, 8), 4):
+            yield from ([quads.shuffle([step] * 4).bitcast(I8)] for step in range(4))
+
 
 @dataclass(frozen=True)
 class NeonNibbles(Dot):
@@ -202,6 +206,8 @@ class PanelShape:
 
     rows: int
     tokens: int
+    prefetches: int
+    """How many it issues for each block."""
     uses_i8mm: bool = False
 
 
@@ -246,7 +252,7 @@ def _x86(features: set[str]) -> InstructionSet | None:
     if {"avx512f", "avx512bw", "avx512vl", "avx512vnni"} <= features:
         return x86(Avx512(), Avx512(), 16, "v", accumulators=24, tokens=4, tiles=3)
     if {"avx2", "fma", "f16c"} <= features:
-        dots, panel = (Avx2Words(), Avx2Nibbles()), PanelShape(16, 4)
+        dots, panel = (Avx2Words(), Avx2Nibbles()), PanelShape(16, 4, 5)
         return x86(*dots, 8, "x", accumulators=12, tokens=3, tiles=1, panel=panel)
     return None
 
@@ -263,5 +269,5 @@ def instruction_set(arch: str, features: Collection[str]) -> InstructionSet | No
     aarch64 = partial(arm, accumulators=24, tokens=2, queries=4)
     if "dotprod" not in features:
         return aarch64(NeonBytes(_AARCH64), NeonNibbles(_AARCH64))
-    panel = PanelShape(16, 2, uses_i8mm=True) if "i8mm" in features else PanelShape(8, 4)
+    panel = PanelShape(16, 2, 2, uses_i8mm=True) if "i8mm" in features else PanelShape(8, 4, 1)
     return aarch64(SeededNeonDot(_AARCH64), SeededNeonDot(_AARCH64), panel=panel)

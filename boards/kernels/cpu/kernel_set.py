@@ -21,6 +21,7 @@ from ..interface import (
     Projection,
     SelfAttention,
 )
+from ..launch import Program
 from .attention import LARGEST_HEAD, Attend, MergeSummaries, Summarise
 from .formats import TILE, Format, Quantized, weight_format
 from .heads import HEAD_LANES, Heads
@@ -37,7 +38,7 @@ from .keyvalues import (
 )
 from .narrow_cache import NarrowCache, NarrowFormat
 from .packing import packed
-from .panels import PanelProduct
+from .panels import PanelProduct, PrepareGroups
 from .project import MatrixProduct, MatrixVector
 from .rows import Embed, Greedy, Normalize, Prepare, Row
 from .shortlist import ChooseTiles, ScoreTiles
@@ -105,12 +106,16 @@ class CpuKernels:
             if tokens == 1 and 4 * words <= _STACK_BYTES:
                 [y] = MatrixVector(*product, self.threads).launch(inputs | operands, result)
                 continue
-            scratch = {"prepared": TensorType([tokens, words], DType.I32)}
-            [operands["prepared"]] = Prepare(row, format).launch(inputs, scratch, tokens=tokens)
-            kernel = (
-                PanelProduct if self.isa.panel and isinstance(format, Quantized) else MatrixProduct
-            )
-            [y] = kernel(*product).launch(operands, result, tokens=tokens)
+            prepare: Program = Prepare(row, format)
+            multiply: Program = MatrixProduct(*product)
+            rows = tokens
+            if self.isa.panel and isinstance(format, Quantized):
+                group = self.isa.panel.tokens
+                prepare, multiply = PrepareGroups(row, format, group), PanelProduct(*product)
+                rows = (tokens + group - 1) // group * group
+            scratch = {"prepared": TensorType([rows, words], DType.I32)}
+            [operands["prepared"]] = prepare.launch(inputs, scratch, tokens=tokens)
+            [y] = multiply.launch(operands, result, tokens=tokens)
         assert y is not None
         return y
 

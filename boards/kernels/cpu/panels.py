@@ -11,11 +11,12 @@ from ....export.formats import BLOCK
 from ..builder import Buffer, Var, ceil_div, local_array, loop, workgroup_id
 from ..interface import PREFILL_CHUNK
 from ..launch import Extents, Memory
-from ..values import F32, I8, I32, Index, Value, as_value, const, fma, intrinsic, minimum, vector
+from ..values import F32, I8, I32, Index, Value, as_value, const, fma, intrinsic, minimum
 from .formats import TILE, Quantized, Record, Unpacked
 from .isa import PanelShape
 from .project import Product
-from .vectors import CACHE_LINE, ROUNDER, join, split
+from .rows import PerToken, Row
+from .vectors import CACHE_LINE, ROUNDER, join, resize, spans, split
 
 _PANEL_BYTES = 20 << 10
 """With the tokens that pass over it, this fills a first-level cache of 32 KiB."""
@@ -64,6 +65,9 @@ class Panel:
     def _load(self, panel: Buffer, at: Value) -> Value:
         return panel.load(at, self._piece_words).bitcast(self.format.dot.activation)
 
+    def input_scales(self, words: Buffer, blocks: Sequence[Value]) -> Value:
+        return words.load(self.format.scale_word(blocks[0]), len(blocks)).bitcast(F32)
+
     def to_registers(self, totals: Sequence[Value]) -> Sequence[Value]:
         """Rearranges each token's totals as `add_block` keeps them. Doing so twice undoes it."""
         return totals
@@ -79,9 +83,15 @@ class Panel:
         pieces = (self._load(panel, start) for start in self._pieces(at))
         rows = self.shape.rows
         band = Unpacked(rows, pieces, lambda: panel.load(at, rows).bitcast(F32))
-        for total, term in zip(
-            totals, self.format.multiply_unpacked([band], words, blocks), strict=True
-        ):
+
+        def input_scales() -> list[Value]:
+            return [
+                self.input_scales(words, blocks).shuffle([n] * rows) for n in range(len(blocks))
+            ]
+
+        together = input_scales if self.format.dot.is_seeded else None
+        terms = self.format.multiply_unpacked([band], words, blocks, together)
+        for total, term in zip(totals, terms, strict=True):
             total.value = term.added_to(total.value)
 
 
@@ -137,7 +147,7 @@ class I8mmPanel(Panel):
                     sums[pair] = format.isa.pin(
                         intrinsic("llvm.aarch64.neon.smmla", I32[4], *operands)
                     )
-        scale = vector([format.input_scale(words, block) for block in blocks for _ in range(2)])
+        scale = self.input_scales(words, blocks).shuffle([0, 0, 1, 1])
         for half, so_far in enumerate(totals):
             added = []
             for pair, total in zip(range(half, TILE // 2, 2), split(so_far.value, 4), strict=True):
@@ -147,8 +157,32 @@ class I8mmPanel(Panel):
 
 
 @dataclass(frozen=True)
+class PrepareGroups(PerToken):
+    """Prepares tokens for a panel: block by block, those that it multiplies together adjoin.
+
+    For a seeded dot product, the first of them has all their scales.
+    """
+
+    row: Row
+    format: Quantized
+    group: int
+
+    def run(self, memory: Memory, extents: Extents) -> None:
+        format, words = self.format, memory["prepared"].view(I32)
+        for token in self.tokens(extents):
+            read, place = self.row.reader(memory, token), token % self.group
+            for offset, count in spans(self.row.width, BLOCK):
+                block = token // self.group * self.row.blocks + offset // BLOCK
+                first = block * (self.group * format.input_words)
+                at = first + place * format.input_words
+                format.prepare(resize(read(offset, count), BLOCK), words, at)
+                if format.dot.is_seeded:
+                    words.store(format.scale_word(first) + place, words.load(format.scale_word(at)))
+
+
+@dataclass(frozen=True)
 class PanelProduct(Product):
-    """Takes prepared tokens."""
+    """Takes tokens from `PrepareGroups`. What completes the last group is garbage, and dropped."""
 
     @property
     def _panel(self) -> Panel:
@@ -196,34 +230,35 @@ class PanelProduct(Product):
         blocks = minimum(self.row.blocks - first_block, self._span)
         records = tile * self.tile_bytes + first_block * format.record_bytes
         # Unpacking and every pass each fetch a share of the next panel, so memory is never idle.
-        passes = as_value(ceil_div(count, tokens)) * (TILE // rows) + 1
-        requests = ceil_div(format.record_bytes, CACHE_LINE * (TILE // rows + 1))
-        stride = (passes * requests + (format.record_bytes - 1)) // (passes * requests)
+        bands, each_pass = TILE // rows, layout.shape.prefetches
+        unpacking = max(1, -(-format.record_bytes // CACHE_LINE) - bands * each_pass)
+        requests = as_value(ceil_div(count, tokens)) * (bands * each_pass) + unpacking
+        stride = (requests + (format.record_bytes - 1)) // requests
         fetched = Var(records + blocks * format.record_bytes)
 
-        def fetch_ahead() -> None:
-            for _ in range(requests):
+        def fetch_ahead(lines: int) -> None:
+            for _ in range(lines):
                 weights.prefetch(fetched.value, self.isa.streaming.level)
                 fetched.value += stride
 
         for block in loop(0, blocks):
-            fetch_ahead()
+            fetch_ahead(unpacking)
             record = Record(weights, records + block * format.record_bytes)
             layout.store(format.unpack(record), panel, block * layout.block_words)
         for first in loop(0, count, tokens):
-            inputs = [
-                (start + minimum(first + n, count - 1)) * self.token_words for n in range(tokens)
-            ]
             for band in loop(0, TILE // rows):
                 places = [(first + n) * TILE + band * rows for n in range(tokens)]
                 sums = [
                     Var(x) for x in layout.to_registers([totals.load(at, rows) for at in places])
                 ]
                 for block in loop(0, blocks):
-                    fetch_ahead()
+                    fetch_ahead(each_pass)
                     at = block * layout.block_words + band * layout.band_words
-                    offset = (first_block + block) * format.input_words
-                    layout.add_block(sums, panel, at, words, [row + offset for row in inputs])
+                    offset = (start + first) * self.token_words + (first_block + block) * (
+                        tokens * format.input_words
+                    )
+                    inputs = [offset + n * format.input_words for n in range(tokens)]
+                    layout.add_block(sums, panel, at, words, inputs)
                 for at, total in zip(
                     places, layout.to_registers([x.value for x in sums]), strict=True
                 ):

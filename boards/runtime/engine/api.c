@@ -170,7 +170,7 @@ skd_status skd_start(skd_session *session, const skd_request *request, skd_error
 
 static void next(void *context) {
   const Call *call = context;
-  size_of_struct(&call->model->trap, call->output, FIRST_SIZE(skd_event, cached_count));
+  size_of_struct(&call->model->trap, call->output, FIRST_SIZE(skd_event, step_count));
   skd_event event = {0};
   next_event(call->session, &event);
   write_struct(call->output, &event, sizeof event);

@@ -7,6 +7,7 @@ enum { NOT_FINITE = -1 };  // the module's choice when a logit is NaN or infinit
 static void describe_event(const skd_session *session, skd_event_kind kind, skd_event *event) {
   event->kind = kind;
   event->position = session->cache.ids.count;
+  event->step_count = session->request.step_count;
   event->cached_count = session->request.cached_count;
 }
 
@@ -34,6 +35,7 @@ static void accept(skd_session *session, const Choices *choices, size_t count) {
   memcpy(request->accepted, choices->tokens, count * sizeof(int32_t));
   request->accepted_count = count;
   request->given_count = 0;
+  request->step_count++;
   if (request->flags & SKD_WITH_LOGITS)
     replace(&session->model->vm, &session->logits, &choices->logits->object);
 }

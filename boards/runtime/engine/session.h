@@ -14,7 +14,7 @@ typedef struct {
   Array prompt, forced;
   size_t flags, max_tokens, threads, prefill_threads, shared_count, stable_count;
   uint64_t disk_bytes;
-  size_t cached_count, made;
+  size_t cached_count, made, step_count;
   int32_t last_token;
   // The last step may have made several tokens, which are given out one an event.
   int32_t accepted[MOST_ROWS];

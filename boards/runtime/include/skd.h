@@ -165,6 +165,7 @@ typedef struct {
   const float *logits;  // with SKD_TOKEN, if asked for: valid until the session's next call
   size_t position;      // how many ids the session's cache holds
   size_t cached_count;  // how many of the prompt's did not have to be computed
+  size_t step_count;    // how many steps made its tokens: fewer than those, with speculation
 } skd_event;
 
 // Begins a request, in place of any that the session has not finished. Its arrays are copied.

@@ -26,6 +26,8 @@ Bytes map_file(Trap *trap, const char *path) {
     fail(trap, error == ENOMEM ? SKD_NO_MEMORY : SKD_UNREADABLE,
          "cannot map %.300s (%" PRIu64 " MiB): %s", path, size >> 20,
          error == ENOMEM ? "out of memory" : strerror(error));
+  // Otherwise a file that has left the page cache comes back in small pages, which miss the TLB.
+  madvise(data, (size_t)size, MADV_HUGEPAGE);
   return (Bytes){data, (size_t)size};
 }
 

@@ -98,7 +98,7 @@ Request = _structure(
 Event = _structure(
     (c_int32, "kind finish token"),
     (POINTER(c_float), "logits"),
-    (c_size_t, "position cached_count"),
+    (c_size_t, "position cached_count step_count"),
 )
 
 

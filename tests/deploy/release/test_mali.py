@@ -5,7 +5,6 @@ import shlex
 from pathlib import Path
 
 import pytest
-from platformdirs import user_cache_path
 
 from skdeploy.deploy import SkdeployError, build, connect, doctor, generate, push
 from tests.support import checkpoints
@@ -22,9 +21,7 @@ class MaliBoard:
     def configure(self, **settings):
         """Sets up the layer for later logins, with an empty log."""
         self.log.write_text("")
-        # Mesa's own cache is shared with the other tests, which saves compiling each shader again.
-        shared = {"MESA_SHADER_CACHE_DIR": str(user_cache_path()), "XDG_RUNTIME_DIR": "/dev/shm"}
-        environment = mali(LOG=self.log, **settings) | shared
+        environment = mali(LOG=self.log, **settings) | {"XDG_RUNTIME_DIR": "/dev/shm"}
         lines = (f"export {name}={shlex.quote(value)}\n" for name, value in environment.items())
         self.board.profile.write_text("".join(lines))
 
