@@ -17,7 +17,7 @@ import numpy as np
 
 from benchmarks.timing import host_bundle
 from skdeploy.deploy.bundles.bundle import DEFAULT_MODEL, MODULE, SHORTLIST, Bundle
-from skdeploy.deploy.language.reply import prompter_of
+from skdeploy.deploy.language.question import prompter_of
 
 TARGET = 0.9995
 PASSAGE_TOKENS = 256

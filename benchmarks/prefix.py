@@ -21,7 +21,8 @@ from skdeploy.deploy.bundles.bundle import DEFAULT_MODEL
 from skdeploy.deploy.device.deployment import Deployment
 from skdeploy.deploy.language.chat import Chat
 from skdeploy.deploy.language.completion import stream
-from skdeploy.deploy.language.reply import Reply, prompter_of
+from skdeploy.deploy.language.question import prompter_of
+from skdeploy.deploy.language.reply import Reply
 from skdeploy.deploy.release.connection import connect
 from skdeploy.deploy.text.prompt import opening
 

@@ -27,7 +27,7 @@ from skdeploy.deploy import Deployment, connect
 from skdeploy.deploy.bundles.bundle import DEFAULT_MODEL, MODULE
 from skdeploy.deploy.device.runtime import Reuse
 from skdeploy.deploy.device.session import Session
-from skdeploy.deploy.language.reply import prompter_of
+from skdeploy.deploy.language.question import prompter_of
 from skdeploy.export.checkpoint import Checkpoint
 
 OURS = "skdeploy"

@@ -63,6 +63,7 @@ def add_steps(
     facts = {
         "version": STEP_VERSION,
         "vocab_size": head.vocab_size,
+        "has_shortlist": int(head.quick is not None),
         "checks_drafts": int(decoder.checks_drafts),
         "max_positions": max_positions,
         "stop_ids": ",".join(map(str, stop_ids)),

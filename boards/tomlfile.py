@@ -54,7 +54,9 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 def _explain(model: type[BaseModel], detail: Mapping[str, Any]) -> str:
     key = ".".join(part for part in detail["loc"] if isinstance(part, str))
     match detail["type"]:
-        case "extra_forbidden" if detail["loc"][-1] in model.model_fields:
+        case "extra_forbidden" if (
+            len(detail["loc"]) > 1 and detail["loc"][-1] in model.model_fields
+        ):
             return f"'{detail['loc'][-1]}' belongs above the line [{detail['loc'][0]}]."
         case "extra_forbidden":
             return f"unknown key '{key}'. {suggest(key, _keys(model))}"
@@ -64,17 +66,19 @@ def _explain(model: type[BaseModel], detail: Mapping[str, Any]) -> str:
             return f"'{key}' is empty."
         case "value_error":
             return str(detail["ctx"]["error"])
-        case "int_type" | "bool_type" if isinstance(detail["input"], str):
-            wanted = "a whole number" if detail["type"] == "int_type" else "true or false"
+        case "int_type" | "float_type" | "bool_type" if isinstance(detail["input"], str):
+            wanted = {"i": "a whole number", "f": "a number", "b": "true or false"}[
+                detail["type"][0]
+            ]
             return f"'{key}' is {detail['input']!r}, but should be {wanted}, without quotes."
-        case "tuple_type":
+        case "tuple_type" | "list_type":
             return f"'{key}' is {detail['input']!r}, but should be a list in [brackets]."
     return f"'{key}' is {detail['input']!r}, but {detail['msg'].removeprefix('Input ')}."
 
 
 def _keys(model: type[BaseModel]) -> list[str]:
     """The model's keys, and those of its tables as `table.key`."""
-    keys = list(model.model_fields)
+    keys = [field.alias or name for name, field in model.model_fields.items()]
     for name, field in model.model_fields.items():
         for option in (field.annotation, *get_args(field.annotation)):
             if isinstance(option, type) and issubclass(option, BaseModel):

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from .device.selftest import SelfTestError
     from .language.chat import Chat, ChatFullError
     from .language.completion import generate, stream
+    from .language.options import ReplyOptions
     from .language.reply import Reply, Result
     from .release.connection import connect
     from .release.history import ReleaseStatus, rollback, status
@@ -42,6 +43,7 @@ else:
             ".device.failures": ["RunnerError"],
             ".release.history": ["ReleaseStatus", "rollback", "status"],
             ".release.pushing": ["PushResult", "push", "push_all"],
+            ".language.options": ["ReplyOptions"],
             ".language.reply": ["Reply", "Result"],
             ".text.detokenizer": ["Token"],
             ".device.selftest": ["SelfTestError"],
@@ -68,6 +70,7 @@ __all__ = [
     "PushResult",
     "ReleaseStatus",
     "Reply",
+    "ReplyOptions",
     "Result",
     "RunnerError",
     "Segment",

@@ -17,7 +17,7 @@ LIBS = -pthread -ldl -lm
 
 HEADERS = $(wildcard *.h */*.h */*/*.h)
 PROGRAM = $(patsubst %.c,$(BUILD)/%.o,$(sort $(wildcard program/*.c)))
-LIBRARY = $(patsubst %.c,$(BUILD)/%.o,$(sort $(wildcard *.c engine/*.c vm/*.c hal/*.c hal/*/*.c os/*.c)))
+LIBRARY = $(patsubst %.c,$(BUILD)/%.o,$(sort $(wildcard *.c engine/*.c text/*.c vm/*.c hal/*.c hal/*/*.c os/*.c)))
 
 all: $(BUILD)/skd $(BUILD)/libskd.a $(BUILD)/$(SONAME)
 

@@ -23,8 +23,10 @@ from ...export.progress import Progress, silent
 from ...export.quantize import WeightPlan
 from ...export.shapes import Array
 from ...export.speech import is_speech
+from ..text.tokenizer import Tokenizer
+from ..text.vocabulary import pack_vocabulary, token_bytes
 from .answers import forward_graph, write_function_answers, write_language_answers
-from .bundle import DEFAULT_BUNDLE, DEFAULT_MODEL, Bundle, Weights, read_manifest
+from .bundle import DEFAULT_BUNDLE, DEFAULT_MODEL, VOCABULARY, Bundle, Weights, read_manifest
 from .fit import SHORTEST_CONTEXT, check_bundle_fits, check_graphs_fit
 from .planning import plan_details, plan_language_model
 from .staging import Contents, Recipe, describe, staged
@@ -216,6 +218,9 @@ def _assemble_language(
         external_weights=recipe.external_weights,
         progress=progress,
     )
+    with suppress(SkdeployError):  # A run says what is wrong with the tokenizer, if it needs one.
+        texts = token_bytes(Tokenizer(folder), model.vocab_size, stop_ids)
+        (folder / VOCABULARY).write_bytes(pack_vocabulary(texts))
     progress(_ANSWERING, 0, 0)
     write_language_answers(model, plan, compiled.max_positions, folder)
     return Contents(

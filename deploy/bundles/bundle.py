@@ -23,6 +23,7 @@ DEFAULT_BUNDLE = Path(".skdeploy/bundle")
 MANIFEST = "manifest.json"
 MODULE = "model.vmfb"
 PARAMETERS = "model.irpa"
+VOCABULARY = "vocabulary.trie"
 SHORTLIST, NARROW_CACHE = "shortlist", "narrow_cache"
 """The keys of `details` that a bundle with a two-stage head, or an 8-bit cache, has."""
 FORMAT = "skdeploy-bundle"
@@ -32,7 +33,7 @@ Kind = Literal["language", "speech", "function"]
 Weights = WeightFormat
 
 _PLAIN_NAME = re.compile(r"\w[\w.+-]*(/\w[\w.+-]*)*", re.ASCII)
-_DEVICE_SUFFIXES = (".vmfb", ".irpa")
+_DEVICE_SUFFIXES = (".vmfb", ".irpa", ".trie")
 _REBUILD = "Run `skdeploy build` again, or copy the bundle again."
 _ALWAYS_HASHED_BYTES = 8 << 20
 _CLOCK_STEP_NS = 2_000_000_000

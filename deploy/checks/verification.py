@@ -1,8 +1,9 @@
 """Comparing a device with the f32 NumPy reference, step by step on the same tokens."""
 
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,7 @@ from ..bundles.bundle import Manifest, Weights
 from ..device.deployment import Deployment
 from ..device.selftest import checked_logits, two_stage_choices
 from ..text.prompt import Prompter
+from ..text.tools import Tool, check_tools
 
 PROMPTS = (
     "Why is the sky blue?",
@@ -82,6 +84,8 @@ def verify(
     model: str | Path | LanguageModel | None = None,
     steps: int = STEPS,
     raw: bool = False,
+    system: str | None = None,
+    tools: Sequence[Tool] = (),
     threads: int | None = None,
     progress: Progress = silent,
 ) -> Verification:
@@ -108,7 +112,9 @@ def verify(
         return judge([compare_logits(*run) for run in runs], manifest.weights)
     if isinstance(model, str | Path | None):
         model = load_model(_checkpoint(manifest, model, progress))
-    cases = _compare_language(deployment, model, prompts, steps, raw, threads, progress)
+    prompter = Prompter(deployment.bundle.folder)
+    encode = partial(prompter.ids, system=system, tools=check_tools(tools), raw=raw)
+    cases = _compare_language(deployment, model, prompts, steps, encode, threads, progress)
     return judge(list(cases), manifest.weights)
 
 
@@ -198,18 +204,17 @@ def _compare_language(
     model: LanguageModel,
     prompts: Sequence[str],
     steps: int,
-    raw: bool,
+    encode: Callable[[str], list[int]],
     threads: int | None,
     progress: Progress,
 ) -> Iterator[Comparison]:
     """The device picks the tokens, so that the reference needs one pass and not one for each."""
-    prompter = Prompter(deployment.bundle.folder)
     context = deployment.bundle.manifest.max_positions
     texts = prompts or PROMPTS
     step = "Comparing with the reference"
     for done, text in enumerate(texts):
         progress(step, done, len(texts))
-        ids = prompter.ids(text, raw=raw)
+        ids = encode(text)
         if not prompts and len(ids) > context:
             # The user cannot shorten a built-in prompt. Half the context is left for the steps.
             ids = ids[-max(1, context // 2) :]

@@ -5,10 +5,12 @@ import sys
 import threading
 from contextlib import suppress
 from dataclasses import asdict, dataclass
+from typing import Any
 
 from ...export.errors import SkdeployError
 from ..language.chat import Chat, ChatFullError, Turn
 from ..language.reply import Reply, Result
+from ..text.detokenizer import Token
 from ..transport.base import LinkError
 from .common import note, print_json
 
@@ -27,25 +29,20 @@ class Printer:
     limit: int
     """The model's limit on positions."""
 
-    def show(self, reply: Reply) -> None:
+    def show(self, reply: Reply) -> Result:
         with reply:
             for token in reply if self.streaming else ():
                 if self.as_json:
-                    print_json({"token_id": token.id, "text": token.text})
+                    print_json(_token_fields(token))
                 else:
                     print(token.text, end="", flush=True)
             result = reply.result()
         if self.as_json:
-            self._print_object(result)
+            print_json(result_fields(result, with_tools=self.with_tools))
         else:
             self._print_text(result)
         self._comment(result)
-
-    def _print_object(self, result: Result) -> None:
-        fields = asdict(result)
-        if not self.with_tools:
-            del fields["tool_calls"], fields["malformed_tool_calls"]
-        print_json(fields)
+        return result
 
     def _print_text(self, result: Result) -> None:
         if result.text or not result.tool_calls:
@@ -54,6 +51,10 @@ class Printer:
             print_json(asdict(call))
 
     def _comment(self, result: Result) -> None:
+        for warning in result.warnings:
+            note(f"warning: {warning}")
+        if result.schema_error:
+            note(f"error: the reply does not satisfy the schema: {result.schema_error}")
         for call in result.malformed_tool_calls:
             note(f"warning: a malformed tool call was left as text: {call.reason}")
         if result.context_full:
@@ -64,12 +65,33 @@ class Printer:
             note(_timings(result))
 
 
+def _token_fields(token: Token) -> dict[str, Any]:
+    fields: dict[str, Any] = {"token_id": token.id, "text": token.text}
+    if token.is_reasoning:
+        fields["is_reasoning"] = True
+    if token.logprob is not None:
+        others = [
+            {"token_id": x.id, "text": x.text, "logprob": x.logprob} for x in token.alternatives
+        ]
+        fields |= {"logprob": token.logprob, "alternatives": others}
+    return fields
+
+
+def result_fields(result: Result, *, with_tools: bool) -> dict[str, Any]:
+    fields = asdict(result) | {"logprobs": [*map(_token_fields, result.logprobs)]}
+    if not with_tools:
+        del fields["tool_calls"], fields["malformed_tool_calls"]
+    return fields
+
+
 def _timings(result: Result) -> str:
     cached = f" ({result.cached_tokens} cached)" if result.cached_tokens else ""
+    seed = "" if result.seed is None else f", seed {result.seed}"
     speed = f" at {result.decode_tokens_per_s:.1f} tokens/s" if result.decode_tokens_per_s else ""
     return (
         f"[prompt {len(result.prompt_ids)} tokens{cached}, "
-        f"first token after {result.first_token_s:.2f} s, reply {len(result.token_ids)}{speed}]"
+        f"first token after {result.first_token_s:.2f} s, "
+        f"reply {len(result.token_ids)}{speed}{seed}]"
     )
 
 

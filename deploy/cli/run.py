@@ -2,8 +2,10 @@
 
 import fcntl
 import io
+import json
 import sys
 import termios
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,11 +17,15 @@ from ..device.deployment import Deployment
 from ..device.runtime import DEFAULT_DISK_MB
 from ..language.chat import Chat
 from ..language.completion import stream as stream_reply
-from ..language.reply import DEFAULT_MAX_TOKENS, prompter_of
+from ..language.preferences import Preferences
+from ..language.question import prompter_of
+from ..language.reply import DEFAULT_MAX_TOKENS
 from ..release.connection import connect
+from ..text.schemas import schema_text
 from ..text.tokenizer import MAX_CHARACTERS
-from ..text.tools import load_tools
+from ..text.tools import load_tools, read_json_file
 from ..transport import NO_PUSH
+from .batch import read_lines, run_batch
 from .build import open_or_build
 from .common import (
     BundleOption,
@@ -57,6 +63,72 @@ def command(
     tools: Annotated[
         Path | None, typer.Option(metavar="FILE", help="JSON schemas of tools to offer the model.")
     ] = None,
+    tool_choice: Annotated[
+        str | None,
+        typer.Option(
+            metavar="CHOICE",
+            help="Hold calls to their schemas: auto, none, required or a tool's name.",
+        ),
+    ] = None,
+    schema: Annotated[
+        Path | None,
+        typer.Option("--schema", metavar="FILE", help="A JSON Schema that the reply must satisfy."),
+    ] = None,
+    temperature: Annotated[
+        float | None, typer.Option(metavar="T", help="Sample. Default: 0, which is greedy.")
+    ] = None,
+    top_k: Annotated[
+        int | None, typer.Option(metavar="K", help="Sample from the K likeliest tokens.")
+    ] = None,
+    top_p: Annotated[
+        float | None,
+        typer.Option(metavar="P", help="Sample from the likeliest tokens that add up to P."),
+    ] = None,
+    min_p: Annotated[
+        float | None,
+        typer.Option(
+            metavar="P", help="Sample from tokens at least P times as likely as the best."
+        ),
+    ] = None,
+    seed: Annotated[int | None, typer.Option(metavar="N", help="Repeats a sampled reply.")] = None,
+    repetition_penalty: Annotated[
+        float | None,
+        typer.Option(metavar="R", help="Divides the logits of tokens seen. Default: the model's."),
+    ] = None,
+    presence_penalty: Annotated[
+        float | None, typer.Option(metavar="X", help="Taken off the logits of tokens made.")
+    ] = None,
+    frequency_penalty: Annotated[
+        float | None, typer.Option(metavar="X", help="The same, for each time that they were.")
+    ] = None,
+    stop: Annotated[
+        list[str] | None,
+        typer.Option(metavar="TEXT", help="End the reply before this text. May be repeated."),
+    ] = None,
+    logprobs: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="With --json: log-probabilities, and N alternatives."),
+    ] = None,
+    begin: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="The reply's own first words.")
+    ] = None,
+    think: Annotated[
+        bool | None, typer.Option("--think/--no-think", help="Set the template's enable_thinking.")
+    ] = None,
+    template_arg: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=VALUE", help="A variable of the chat template."),
+    ] = None,
+    drop_oldest: Annotated[
+        bool | None,
+        typer.Option(
+            "--drop-oldest/--keep-oldest", help="Let a full chat forget its oldest turns."
+        ),
+    ] = None,
+    batch: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE.jsonl", help="Answer each line's request, as a line of JSON."),
+    ] = None,
     prefix_cache_mb: Annotated[
         int,
         typer.Option(
@@ -80,8 +152,29 @@ def command(
     as_json: JsonOption = False,
 ) -> None:
     """Answer a prompt, chat, or transcribe audio."""
+    preferences = {
+        "temperature": temperature,
+        "top_k": top_k,
+        "top_p": top_p,
+        "min_p": min_p,
+        "seed": seed,
+        "repetition_penalty": repetition_penalty,
+        "presence_penalty": presence_penalty,
+        "frequency_penalty": frequency_penalty,
+        "stop": stop or None,
+        "logprobs": logprobs,
+        "think": think,
+        "tool_choice": tool_choice,
+        "schema": schema,
+        "template_args": dict(map(_read_template_arg, template_arg)) if template_arg else None,
+    }
+    if batch:
+        _refuse_with("--batch", {"a prompt": prompt, "--stream": stream, "--audio": audio})
+    elif logprobs is not None and not as_json:
+        raise typer.BadParameter("--logprobs needs --json.")
     if audio is not None:
-        others = {"a prompt": prompt, "--raw": raw, "--ignore-eos": ignore_eos}
+        others = {"a prompt": prompt, "--raw": raw, "--ignore-eos": ignore_eos, "--begin": begin}
+        others |= {f"--{key.replace('_', '-')}": x is not None for key, x in preferences.items()}
         _refuse_with("--audio", others | {"--system": system, "--tools": tools})
     elif language:
         raise typer.BadParameter("--language needs --audio.")
@@ -96,15 +189,23 @@ def command(
         max_tokens=max_tokens,
         system=system,
         speculation=speculation,
+        tools=tools,
+        language=language,
+        drop_oldest=drop_oldest,
+        **preferences,
     )
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # A model may write what the locale cannot.
     if audio is not None:
-        _transcribe(settings, audio, language, stream=stream, as_json=as_json)
+        _transcribe(settings, audio, settings.language, stream=stream, as_json=as_json)
         return
 
-    tool_list = load_tools(tools) if tools else []
-    text = _choose_prompt(prompt, raw=raw)
+    tool_list = load_tools(settings.tools) if settings.tools and not raw else []
+    asked = settings.model_dump(include=set(Preferences.model_fields), exclude_none=True)
+    asked |= {"begin": begin, "schema": _load_schema(settings.schema_file)}
+    if batch:
+        next(read_lines(batch), None)  # A missing file should not wait for the board.
+    text = None if batch else _choose_prompt(prompt, raw=raw)
     built = None if _is_left_to_the_board(settings) else open_or_build(settings)
     options: dict[str, Any] = {
         "system": None if raw else settings.system,
@@ -114,19 +215,45 @@ def command(
         "threads": settings.threads,
         "prefix_cache_mb": prefix_cache_mb,
         "speculation": settings.speculation,
+        **asked,
     }
     streaming = stream or (text is None and not as_json)
     with _connect(built, "language", settings) as deployment:
         live = deployment.bundle  # After a rollback it is not the one that was built last.
         printer = Printer(streaming, as_json, bool(tool_list), live.manifest.max_positions)
+        if batch:
+            raise typer.Exit(0 if run_batch(deployment, batch, options | {"raw": raw}) else 1)
         if text is None:
-            with Chat(deployment, **options) as chat:
+            with Chat(deployment, drop_oldest=settings.drop_oldest, **options) as chat:
                 converse(chat, printer)
             return
         reply = stream_reply(deployment, text, raw=raw, **options)
         if not raw and not prompter_of(live).template.exists:
             note("This model has no chat template, so it continues the prompt as plain text.")
-        printer.show(reply)
+        if printer.show(reply).schema_error:
+            raise typer.Exit(1)
+
+
+def _read_template_arg(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not (name.isidentifier() and equals):
+        raise typer.BadParameter(f"--template-arg takes NAME=VALUE, not {text!r}.")
+    with suppress(ValueError):
+        return name, json.loads({"True": "true", "False": "false"}.get(value, value))
+    return name, value
+
+
+def _load_schema(path: Path | None) -> dict[str, Any] | None:
+    if path is None:
+        return None
+    schema = read_json_file(path, "schema")
+    if not isinstance(schema, dict):
+        raise SkdeployError(f"The schema file {path} must hold a JSON object.")
+    try:
+        schema_text(schema)
+    except SkdeployError as error:
+        raise SkdeployError(f"{path}: {error}") from error
+    return schema
 
 
 def _refuse_with(flag: str, others: dict[str, object]) -> None:

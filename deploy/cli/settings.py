@@ -5,12 +5,13 @@ import os
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StrictBool
+from pydantic import AfterValidator, ConfigDict, Field, StrictBool
 
 from ...boards.profile import HOST, Count, Profile, Text
 from ...boards.tomlfile import read_toml, validate
 from ...export.errors import SkdeployError
 from ..bundles.bundle import DEFAULT_BUNDLE, DEFAULT_MODEL, SHORTLIST, Manifest, Weights
+from ..language.preferences import Preferences
 
 SETTINGS_FILE = Path("skdeploy.toml")
 STATE_FILE = Path(".skdeploy/state.json")
@@ -18,7 +19,10 @@ LOCAL = "local"
 STATE_VERSION = 1
 
 
-class Settings(BaseModel):
+File = Annotated[Path, AfterValidator(Path.expanduser)]
+
+
+class Settings(Preferences):
     """The keys of skdeploy.toml, with their defaults."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
@@ -30,7 +34,7 @@ class Settings(BaseModel):
     kernels: StrictBool = True
     context: Count | None = None
     exact_head: StrictBool = False
-    bundle: Annotated[Path, AfterValidator(Path.expanduser)] = DEFAULT_BUNDLE
+    bundle: File = DEFAULT_BUNDLE
     device: Text | None = None
     remote_dir: Text | None = None
     runner: Text | None = None
@@ -38,6 +42,10 @@ class Settings(BaseModel):
     max_tokens: Annotated[int, Field(strict=True, ge=0)] | None = None
     system: str | None = None
     speculation: StrictBool = True
+    tools: File | None = None
+    schema_file: File | None = Field(default=None, alias="schema")
+    drop_oldest: StrictBool = False
+    language: Text | None = None
 
     def device_for(self, profile: Profile) -> str:
         return self.device or profile.device or LOCAL
@@ -95,7 +103,7 @@ def _read_file() -> dict[str, Any]:
     if not SETTINGS_FILE.exists():
         return {}
     settings = validate(Settings, read_toml(SETTINGS_FILE), SETTINGS_FILE)
-    return settings.model_dump(exclude_unset=True)
+    return settings.model_dump(exclude_unset=True, by_alias=True)
 
 
 def _read_state() -> dict[str, Any]:

@@ -2,10 +2,12 @@
 
 import textwrap
 from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from ..text.tools import load_tools
 from .common import (
     BundleOption,
     DeviceOption,
@@ -43,6 +45,10 @@ def command(
         int | None, typer.Option(metavar="N", min=1, help="The most for each prompt. Default: 32.")
     ] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Skip the chat template.")] = False,
+    system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system prompt.")] = None,
+    tools: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Tools to offer the model.")
+    ] = None,
     threads: ThreadsOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -50,8 +56,17 @@ def command(
     from ..checks.verification import STEPS, verify
 
     settings = load_settings(
-        bundle=bundle, device=device, remote_dir=remote_dir, runner=runner, threads=threads
+        bundle=bundle,
+        device=device,
+        remote_dir=remote_dir,
+        runner=runner,
+        threads=threads,
+        system=system,
+        tools=tools,
     )
+    # skdeploy.toml's do not stand in the way of --raw, but the flags do.
+    system, tools = (system, tools) if raw else (settings.system, settings.tools)
+    offered = load_tools(tools) if tools else []
     # A device that would fail the checks is the one whose figures are most wanted.
     with show_progress() as progress, connect_to(settings, progress, check=False) as deployment:
         result = verify(
@@ -60,6 +75,8 @@ def command(
             model=model,
             steps=steps or STEPS,
             raw=raw,
+            system=system,
+            tools=offered,
             threads=settings.threads,
             progress=progress,
         )

@@ -19,7 +19,7 @@ from ...boards.checks import Problem
 from ...boards.facts import Facts
 from ...boards.gpu_checks import INCOHERENT_MEMORY
 from ...export.errors import SkdeployError
-from ..bundles.bundle import MANIFEST, MODULE, PARAMETERS, Bundle, read_manifest
+from ..bundles.bundle import MANIFEST, MODULE, PARAMETERS, VOCABULARY, Bundle, read_manifest
 from ..transport import LocalTransport, Transport
 from ..transport.base import Closing
 from .failures import RunnerError
@@ -170,6 +170,7 @@ class Deployment(Closing):
             *(self.runner, "connect", f"--protocol={PROTOCOL_VERSION}"),
             *(f"--steps={manifest.step_version}", f"--model={self.paths[MODULE]}"),
             *([f"--weights={parameters}"] if parameters else []),
+            *([f"--vocabulary={self.paths[VOCABULARY]}"] if VOCABULARY in self.paths else []),
             *(f"--cache-dir={self.cache_dir}", f"--cache-key={manifest.id}"),
         ]
 

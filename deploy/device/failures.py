@@ -10,7 +10,7 @@ NOT_FINITE = (
     "Run `skdeploy verify` to compare this device with the reference."
 )
 
-_SKD_NOT_FINITE = -8
+_SKD_INVALID, _SKD_TOO_LONG, _SKD_NOT_FINITE = -1, -7, -8
 _DOCTOR = "`skdeploy doctor` names the profile that fits."
 _INSTRUCTION = f"the CPU lacks an instruction that the bundle uses (SIGILL). {_DOCTOR}"
 _MEMORY = "Use a shorter prompt, fewer --max-tokens or --weights q4, or stop other programs."
@@ -105,6 +105,8 @@ def explain_refusal(device: str, status: int, message: str) -> SkdeployError:
     """Makes the error for a request that our runtime ended with this `skd_status`."""
     if status == _SKD_NOT_FINITE:
         return SkdeployError(NOT_FINITE)
+    if status in (_SKD_INVALID, _SKD_TOO_LONG) or "vocabulary.trie; build" in message:
+        return RunnerError(f"The request was refused: {message}.")
     return _explain(device, message, "it could not finish. `skdeploy doctor` checks the device.")
 
 

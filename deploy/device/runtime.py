@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from queue import SimpleQueue
 from shlex import quote
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,6 +31,9 @@ _HEADER = struct.Struct("<4I")
 _START, _CANCEL, _CLOSE = 1, 2, 3
 _READY, _TOKEN, _END, _FAILED = 1, 2, 3, 4
 _IGNORE_STOPS, _PREFILL_ONLY, _NO_REUSE, _NO_SPECULATION = 1, 4, 8, 16
+_WITH_LOGPROBS, _LOOSE_SCHEMA = 32, 64
+_TOKEN_HEAD = struct.Struct("<i3IfI")
+_FINISHES: dict[int, Literal["stop", "length"]] = {1: "stop", 2: "length"}
 _LARGEST_WORD = 2**32 - 1
 _KEPT_ERROR_BYTES = 4096
 _SECONDS_TO_END = 2
@@ -57,6 +60,30 @@ class Effort(NamedTuple):
     speculation: bool = True
 
 
+@dataclass(frozen=True, kw_only=True)
+class Rules:
+    """How each token is chosen. The fields are `skd_request`'s, and by default it is greedy."""
+
+    temperature: float = 0
+    top_k: int = 0
+    top_p: float = 0
+    min_p: float = 0
+    seed: int = 0
+    repetition_penalty: float = 0
+    presence_penalty: float = 0
+    frequency_penalty: float = 0
+    suppressed_ids: tuple[int, ...] = ()
+    first_suppressed_ids: tuple[int, ...] = ()
+    logprobs: int | None = None
+    """How many alternatives to give beside each token's log-probability."""
+    schema: str | None = None
+    reply_form: str | None = None
+    begun: str | None = None
+
+
+GREEDY = Rules()
+
+
 class Audio(NamedTuple):
     samples: Samples
     kept: int = 0
@@ -68,6 +95,12 @@ class Step(NamedTuple):
     cached: int
     """How many of the prompt's tokens did not have to be computed."""
     logits: NDArray[np.float32] | None
+    finish: Literal["stop", "length"] | None = None
+    """Set with the last token, by our runtime."""
+    steps: int = 0
+    """How many the device has taken to make the tokens so far."""
+    logprob: float = 0
+    alternatives: Sequence[tuple[int, float]] = ()
 
 
 class Runtime(Closing):
@@ -104,6 +137,7 @@ class Runtime(Closing):
         reuse: Reuse | None,
         audio: Audio | None,
         effort: Effort,
+        rules: Rules = GREEDY,
     ) -> Generator[Step, None, None]:
         """Yields each token as the device makes it. Closing the generator cancels the request."""
         number = next(self._numbers)
@@ -112,13 +146,11 @@ class Runtime(Closing):
         try:
             if self._failure:
                 raise self._failure
-            self._send(_START, session, number, _encode_start(request, reuse, audio, effort))
+            self._send(_START, session, number, _encode_start(request, reuse, audio, effort, rules))
             while answer := answers.get():
                 kind, body = answer
                 if kind == _TOKEN:
-                    logits = np.frombuffer(body, "<f4", offset=8) if len(body) > 8 else None
-                    token, cached = struct.unpack_from("<2i", body)
-                    yield Step(token, cached, logits)
+                    yield _decode_token(body)
                     continue
                 is_running = False
                 if kind == _END:
@@ -200,19 +232,39 @@ class Runtime(Closing):
         return said.decode(errors="replace").strip()
 
 
+def _decode_token(body: bytes) -> Step:
+    token, cached, finish, steps, logprob, count = _TOKEN_HEAD.unpack_from(body)
+    end = _TOKEN_HEAD.size + 8 * count
+    alternatives = list(struct.iter_unpack("<if", body[_TOKEN_HEAD.size : end]))
+    logits = np.frombuffer(body, "<f4", offset=end) if len(body) > end else None
+    return Step(token, cached, logits, _FINISHES.get(finish), steps, logprob, alternatives)
+
+
 def _encode_start(
-    request: Request, reuse: Reuse | None, audio: Audio | None, effort: Effort
+    request: Request, reuse: Reuse | None, audio: Audio | None, effort: Effort, rules: Rules
 ) -> bytes:
     assert not (request.past or request.save_state), "only `generate` takes and gives a state"
     flags = _IGNORE_STOPS * request.ignore_stops | _PREFILL_ONLY * (request.max_tokens == 0)
     flags |= _NO_REUSE * (reuse is None) | _NO_SPECULATION * (not effort.speculation)
+    flags |= _WITH_LOGPROBS * (rules.logprobs is not None) | _LOOSE_SCHEMA
     reuse = reuse or Reuse()
-    samples = audio.samples[audio.kept :] if audio else np.zeros(0, np.float32)
     words = [
         *(flags, request.max_tokens, request.logit_rows, effort.threads, effort.prefill_threads),
         *(reuse.shared if reuse.disk_mb else 0, reuse.stable or reuse.shared, reuse.disk_mb),
-        *(audio.kept if audio else 0, len(request.prompt), len(request.forced), len(samples)),
+        *(audio.kept if audio else 0, rules.logprobs or 0, rules.top_k),
+        *divmod(rules.seed % 2**64, 2**32)[::-1],
     ]
-    words = [min(word, _LARGEST_WORD) for word in words]
-    ids = np.array([*words, *request.prompt, *request.forced], "<u4")
-    return ids.tobytes() + samples.astype("<f4", copy=False).tobytes()
+    numbers = [rules.temperature, rules.top_p, rules.min_p]
+    numbers += [rules.repetition_penalty, rules.presence_penalty, rules.frequency_penalty]
+    lists = request.prompt, request.forced, rules.suppressed_ids, rules.first_suppressed_ids
+    samples = audio.samples[audio.kept :] if audio else np.zeros(0, np.float32)
+    texts = [f"{x}\0".encode() if x else b"" for x in (rules.schema, rules.reply_form, rules.begun)]
+    arrays = [
+        np.array([min(word, _LARGEST_WORD) for word in words], "<u4"),
+        np.array(numbers, "<f4"),
+        np.array(
+            [*map(len, lists), len(samples), *map(len, texts), *itertools.chain(*lists)], "<u4"
+        ),
+        samples.astype("<f4", copy=False),
+    ]
+    return b"".join([*(array.tobytes() for array in arrays), *texts])

@@ -14,7 +14,7 @@ from ..bundles.bundle import Bundle
 from ..transport.base import Closing
 from .deployment import Deployment
 from .one_shot import OneShot
-from .runtime import Audio, Effort, Reuse, Runtime, Step
+from .runtime import GREEDY, Audio, Effort, Reuse, Rules, Runtime, Step
 
 
 class Session(Closing):
@@ -40,7 +40,12 @@ class Session(Closing):
         self._free: Callable[[], object] = lambda: None
 
     def run(
-        self, request: Request, *, reuse: Reuse | None = None, audio: Audio | None = None
+        self,
+        request: Request,
+        *,
+        reuse: Reuse | None = None,
+        audio: Audio | None = None,
+        rules: Rules = GREEDY,
     ) -> Generator[Step, None, None]:
         """Yields each token as the device makes it. Closing the generator stops the device.
 
@@ -48,7 +53,7 @@ class Session(Closing):
         """
         check_request(self._deployment.bundle, request)
         made = 0
-        with closing(self._steps(request, reuse, audio)) as steps:
+        with closing(self._steps(request, reuse, audio, rules)) as steps:
             for step in steps:
                 made += 1
                 yield step
@@ -69,9 +74,14 @@ class Session(Closing):
         self._free()
 
     def _steps(
-        self, request: Request, reuse: Reuse | None, audio: Audio | None
+        self, request: Request, reuse: Reuse | None, audio: Audio | None, rules: Rules
     ) -> Generator[Step, None, None]:
         if not self._deployment.is_resident:
+            if rules != GREEDY:
+                raise SkdeployError(
+                    "Sampling, penalties, log-probabilities, schemas and tool choices need our own "
+                    "runtime. Leave out --runner, and build and push again if the bundle is old."
+                )
             return self._one_shot.run(request, audio.samples if audio else None)
         runtime = self._deployment.runtime()
         if runtime is not self._runtime:
@@ -80,7 +90,7 @@ class Session(Closing):
             self._free = weakref.finalize(self, runtime.close_session, self._number)
             self._runtime = runtime
             audio = audio and Audio(audio.samples)  # A new process has heard nothing.
-        return runtime.run(self._number, request, reuse, audio, self._effort)
+        return runtime.run(self._number, request, reuse, audio, self._effort, rules)
 
 
 def check_request(bundle: Bundle, request: Request) -> None:

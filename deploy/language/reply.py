@@ -1,27 +1,26 @@
 """A model's reply: tokens while it is being made, and a result at the end."""
 
 import time
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
-from dataclasses import dataclass
-from functools import lru_cache
-from pathlib import Path
-from typing import Literal
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal
 
 from ...boards.protocol import Request
 from ...export.errors import SkdeployError
 from ..bundles.bundle import Bundle
-from ..device.runtime import Reuse
+from ..device.runtime import Reuse, Step
 from ..device.session import Session, check_request
-from ..text.detokenizer import Detokenizer, Token
-from ..text.prompt import Prompter, common_length
-from ..text.tool_calls import MalformedCall, ParsedReply, ToolCall, parse_reply, settled_length
-from ..text.tools import Tool, tool_names
+from ..text.detokenizer import Alternative, Detokenizer, Token
+from ..text.schemas import read_value
+from ..text.streaming import SettledText, StopStrings
+from ..text.tool_calls import MalformedCall, ParsedReply, ToolCall, parse_reply
+from ..text.tools import tool_names
 from ..transport.base import Closing
+from .question import Question, prompter_of
 
 DEFAULT_MAX_TOKENS = 512
-_WORTH_SHARING = 16
-"""Fewer tokens than this are computed about as soon as their file is read."""
 
 FinishReason = Literal["stop", "length", "interrupted"]
 
@@ -44,27 +43,21 @@ class Result:
     """None for a reply of one token."""
     tool_calls: list[ToolCall]
     malformed_tool_calls: list[MalformedCall]
-
-
-@lru_cache(maxsize=2)
-def _load_prompter(folder: Path, bundle_id: str) -> Prompter:
-    """The id tells a bundle from one that was built later in the same folder."""
-    return Prompter(folder)
-
-
-def prompter_of(bundle: Bundle) -> Prompter:
-    if bundle.manifest.kind != "language":
-        advice = " Give it a recording with --audio." if bundle.manifest.kind == "speech" else ""
-        raise SkdeployError(
-            f"{bundle.folder} is a {bundle.manifest.kind} bundle, which takes no text.{advice}"
-        )
-    return _load_prompter(bundle.folder, bundle.id)
-
-
-def reuse_for(ids: Sequence[int], opening: Sequence[int], prefix_cache_mb: int) -> Reuse:
-    """Lets a prompt use the caches, and keeps that of its opening (system prompt and tools)."""
-    shared = common_length(opening, ids)
-    return Reuse(shared if shared >= _WORTH_SHARING else 0, max(prefix_cache_mb, 0))
+    reasoning: str = ""
+    """What the model wrote while reasoning, without its tags. It is part of `text`."""
+    answer: str = ""
+    """The rest of `text`."""
+    parsed: Any = None
+    """With a schema: the answer's value, or the pydantic model's instance."""
+    schema_error: str | None = None
+    """Why there is no such value."""
+    logprobs: list[Token] = field(default_factory=list)
+    """With `logprobs`: every token."""
+    seed: int | None = None
+    """The seed that repeats a sampled reply."""
+    steps: int = 0
+    """The device's steps: fewer than the tokens, where speculation succeeded."""
+    warnings: list[str] = field(default_factory=list)
 
 
 class Reply(Closing):
@@ -74,31 +67,36 @@ class Reply(Closing):
         self,
         bundle: Bundle,
         session: Session,
-        prompt_ids: list[int],
+        question: Question,
         *,
-        tools: Sequence[Tool],
-        max_tokens: int,
+        max_tokens: int | None,
         ignore_eos: bool,
         reuse: Reuse,
         after: Callable[[Result | None], None],
     ) -> None:
         """`after` gets the result, or None if the run failed."""
-        if max_tokens < 1:
-            raise SkdeployError(f"max_tokens must be at least 1, not {max_tokens}.")
-        check_request(bundle, Request(prompt_ids, 1))
-        self._prompt_ids = prompt_ids
-        self._tool_names = tool_names(tools)
-        self._room = max(bundle.manifest.max_positions - len(prompt_ids), 1)
+        max_tokens = DEFAULT_MAX_TOKENS if max_tokens is None else max_tokens
+        if not hasattr(max_tokens, "__index__") or max_tokens < 1:
+            raise SkdeployError(f"max_tokens must be at least 1, not {max_tokens!r}.")
+        if ignore_eos and question.rules.reply_form:
+            raise SkdeployError("A schema or a tool choice ends a reply, so it cannot ignore_eos.")
+        check_request(bundle, Request(question.ids, 1))
+        self._question = question
+        self._room = max(bundle.manifest.max_positions - len(question.ids), 1)
         self._max_tokens = min(max_tokens, self._room)
         self._ignore_eos = ignore_eos
         self._stop_ids = () if ignore_eos else bundle.manifest.stop_ids
-        self._detokenizer = Detokenizer(prompter_of(bundle).tokenizer)
-        self._ids: list[int] = []
+        self._tokenizer = prompter_of(bundle).tokenizer
+        self._detokenizer = Detokenizer(self._tokenizer)
+        self._stops = StopStrings(question.options.stop or ())
+        self._settled = SettledText(tool_names(question.tools), question.awaited)
+        self._made: list[Token] = []
+        self._pieces: list[str] = []
         self._seconds: list[float] = []
-        self._text = ""
-        self._shown = 0
-        self._cached = 0
+        self._last = Step(0, 0, None)
+        self._finish: FinishReason = "interrupted"
         self._failed = False
+        self._final: Result | None = None
         self._tokens = self._run(session, reuse, after)
 
     def __iter__(self) -> Iterator[Token]:
@@ -119,55 +117,87 @@ class Reply(Closing):
         self, session: Session, reuse: Reuse, after: Callable[[Result | None], None]
     ) -> Generator[Token, None, None]:
         start = time.perf_counter()
-        request = Request(self._prompt_ids, self._max_tokens, ignore_stops=self._ignore_eos)
+        request = Request(self._question.ids, self._max_tokens, ignore_stops=self._ignore_eos)
         try:
-            with closing(session.run(request, reuse=reuse)) as steps:
+            with closing(session.run(request, reuse=reuse, rules=self._question.rules)) as steps:
                 for step in steps:
                     self._seconds.append(time.perf_counter() - start)
-                    self._cached = step.cached
-                    yield Token(step.token, self._add(step.token))
+                    self._made.append(self._add(step))
+                    if self._stops.has_stopped:
+                        steps.close()
+                    yield self._made[-1]
         except Exception:
             self._failed = True
             raise
         finally:
             after(None if self._failed else self._result())
 
-    def _add(self, token_id: int) -> str:
-        self._ids.append(token_id)
-        if token_id not in self._stop_ids:
-            self._text += self._detokenizer.add(token_id)
-        if self._finish_reason() != "interrupted":
-            self._text += self._detokenizer.finish()
-            visible = self._parsed().text
-        else:
-            visible = self._text[: settled_length(self._text)] if self._tool_names else self._text
-        piece, self._shown = visible[self._shown :], len(visible)
-        return piece
+    def _add(self, step: Step) -> Token:
+        self._last, was_reasoning = step, self._settled.awaited is not None
+        if step.token in self._stop_ids or step.finish == "stop":
+            self._finish = "stop"
+        elif len(self._made) + 1 == self._max_tokens:
+            self._finish = "length"
+        is_last = self._finish != "interrupted"
+        piece = "" if step.token in self._stop_ids else self._detokenizer.add(step.token)
+        piece = self._stops.add(
+            piece + self._detokenizer.finish() if is_last else piece, is_last=is_last
+        )
+        self._pieces.append(piece if self._made else (self._question.options.begin or "") + piece)
+        shown = self._settled.add(self._pieces[-1])
+        if self._stops.has_stopped:
+            self._finish = "stop"
+        if self._finish != "interrupted":
+            shown = self._parsed.text[sum(len(token.text) for token in self._made) :]
+        is_reasoning = was_reasoning or self._settled.awaited is not None
+        if self._question.rules.logprobs is None:
+            return Token(step.token, shown, is_reasoning)
+        others = (Alternative(x, self._tokenizer.decode([x]), y) for x, y in step.alternatives)
+        return Token(step.token, shown, is_reasoning, step.logprob, tuple(others))
 
-    def _finish_reason(self) -> FinishReason:
-        if self._ids and self._ids[-1] in self._stop_ids:
-            return "stop"
-        return "length" if len(self._ids) == self._max_tokens else "interrupted"
-
+    @cached_property
     def _parsed(self) -> ParsedReply:
-        if self._tool_names:
-            return parse_reply(self._text, self._tool_names)
-        return ParsedReply(self._text)
+        """It is read only once the reply has ended, and keeps its calls' ids."""
+        text = "".join(self._pieces)
+        if self._finish == "interrupted":
+            text += self._stops.add("", is_last=True)
+        return parse_reply(text, self._question.tools, self._question.awaited)
+
+    def _value(self) -> dict[str, Any]:
+        schema = self._question.options.reply_schema
+        if schema is None or self._parsed.calls:
+            return {}
+        if self._finish != "stop":
+            return {"schema_error": "the reply was cut off before it was complete"}
+        try:
+            return {"parsed": read_value(self._parsed.answer, schema)}
+        except (ValueError, RecursionError) as error:
+            return {"schema_error": str(error)}
 
     def _result(self) -> Result:
-        parsed, seconds, reason = self._parsed(), self._seconds, self._finish_reason()
+        if self._final:
+            return self._final
+        parsed, seconds, question = self._parsed, self._seconds, self._question
         decoding = seconds[-1] - seconds[0] if seconds else 0
-        computed = len(self._prompt_ids) - self._cached
-        return Result(
-            prompt_ids=self._prompt_ids,
-            token_ids=self._ids,
+        computed = len(question.ids) - self._last.cached
+        self._final = Result(
+            prompt_ids=question.ids,
+            token_ids=[token.id for token in self._made],
             text=parsed.text,
-            finish_reason=reason,
-            context_full=reason == "length" and self._max_tokens == self._room,
-            cached_tokens=self._cached,
+            finish_reason=self._finish,
+            context_full=self._finish == "length" and self._max_tokens == self._room,
+            cached_tokens=self._last.cached,
             first_token_s=seconds[0] if seconds else None,
             prefill_tokens_per_s=computed / seconds[0] if seconds else None,
             decode_tokens_per_s=(len(seconds) - 1) / decoding if decoding else None,
             tool_calls=list(parsed.calls),
             malformed_tool_calls=list(parsed.malformed),
+            reasoning=parsed.reasoning,
+            answer=parsed.answer,
+            logprobs=[] if question.rules.logprobs is None else self._made,
+            seed=question.rules.seed if question.rules.temperature else None,
+            steps=self._last.steps or len(self._made),
+            warnings=question.warnings,
+            **self._value(),
         )
+        return self._final

@@ -5,11 +5,11 @@ import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-ESCAPE = "<escape>"
+from .call_formats import ESCAPE
 
 _Item = TypeVar("_Item")
 _STRING = re.compile(rf"\s*{ESCAPE}(.*?){ESCAPE}", re.DOTALL)
-_NAME = re.compile(r"\s*call:\s*([^\s{}<]+)")
+_NAME = re.compile(r"\s*call[:\s]\s*([^\s{}<]+)")
 _KEY = re.compile(r"\s*([^\s:,{}\[\]<][^:,{}\[\]<]*)")
 _NUMBER = re.compile(r"\s*(-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?)")
 # The chat template writes a null as Python does.

@@ -1,18 +1,23 @@
 """From a prompt or a conversation to token ids."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
+from typing import Any
 
 from ...export.errors import SkdeployError
+from .call_formats import FORMATS, HERMES, CallFormat
 from .growing import GrowingText
+from .messages import with_tool_prompt
 from .template import ChatTemplate, Message
 from .tokenizer import Tokenizer
 from .tools import Tool, tool_names
 
 # Openings that merge with the template's last token in different ways.
 _PROBES = ("a", " 1", "\n?")
+_QUESTION = {"role": "user", "content": "Hello"}
 
 
 def common_length(first: Sequence[int], second: Sequence[int]) -> int:
@@ -32,6 +37,7 @@ class Prompter:
     def __init__(self, folder: Path) -> None:
         self.tokenizer = Tokenizer(folder)
         self.template = ChatTemplate(folder, self.tokenizer)
+        self._ignores_tools: bool | None = None
 
     def ids(
         self,
@@ -56,15 +62,49 @@ class Prompter:
         messages: Sequence[Message],
         tools: Sequence[Tool] = (),
         growing: GrowingText | None = None,
+        arguments: Mapping[str, Any] = {},
     ) -> list[int]:
         """With `growing`, text that it has seen is not tokenised again."""
-        text = self.template.render(messages, tools)
-        if tools and text == self.template.render(messages) and not _names_all(messages, tools):
-            raise SkdeployError(
-                "This model's chat template ignores tools, so the model would never see them. "
-                "Use a model trained for tool calls, such as FunctionGemma or Qwen, or describe "
-                "each tool in the system prompt."
+        return self.encode(self.render(messages, tools, arguments), growing)
+
+    def render(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool] = (),
+        arguments: Mapping[str, Any] = {},
+    ) -> str:
+        """A template that ignores tools gets our own prompt for them, unless the user wrote one."""
+        if not self.template.mentions("developer"):
+            messages = [
+                {**x, "role": "system"} if x["role"] == "developer" else x for x in messages
+            ]
+        if tools and self.ignores(tools) and not _names_all(messages, tools):
+            messages, tools = with_tool_prompt(messages, tools), ()
+        return self.template.render(messages, tools, arguments)
+
+    def ignores(self, tools: Sequence[Tool]) -> bool:
+        if self._ignores_tools is None:
+            self._ignores_tools = self.template.render([_QUESTION], tools) == self.template.render(
+                [_QUESTION]
             )
+        return self._ignores_tools
+
+    def call_format(self, tools: Sequence[Tool]) -> CallFormat:
+        """Returns the format in which the template writes a call, or else Hermes's."""
+        if self.ignores(tools):
+            return replace(HERMES, between_calls=None)  # Such a model would not know when to stop.
+        call = {
+            "id": "a" * 9,
+            "type": "function",
+            "function": {"name": "probe", "arguments": {"a": 1}},
+        }
+        answer = {"role": "assistant", "content": "", "tool_calls": [call]}
+        written = ""
+        with suppress(SkdeployError):
+            written = "".join(self.template.render([_QUESTION, answer], tools).split())
+        return next((x for x in FORMATS if "".join(x.frame("probe").split()) in written), HERMES)
+
+    def encode(self, text: str, growing: GrowingText | None = None) -> list[int]:
         # The template writes BOS itself where the model wants one.
         if growing:
             return growing.encode(text)
@@ -75,6 +115,7 @@ class Prompter:
         messages: Sequence[Message],
         tools: Sequence[Tool] = (),
         growing: GrowingText | None = None,
+        arguments: Mapping[str, Any] = {},
     ) -> list[int]:
         """The ids that the next prompt will start with, whatever the user or a tool says."""
         speakers = [{"role": "user"}]
@@ -84,7 +125,7 @@ class Prompter:
         for speaker, probe in product(speakers, _PROBES):
             with suppress(SkdeployError):  # Some templates allow only a tool's result after a call.
                 turn = speaker | {"content": probe}
-                prompts.append(self.conversation_ids([*messages, turn], tools, growing))
+                prompts.append(self.conversation_ids([*messages, turn], tools, growing, arguments))
         if not prompts:
             return []
         return prompts[0][: min(common_length(prompts[0], other) for other in prompts)]

@@ -31,7 +31,15 @@ class ChatTemplate:
     def exists(self) -> bool:
         return bool(self._sources)
 
-    def render(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> str:
+    def mentions(self, word: str) -> bool:
+        return any(word in source for source in self._sources.values())
+
+    def render(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool] = (),
+        arguments: Mapping[str, Any] = {},
+    ) -> str:
         """The conversation, followed by the opening of the assistant's turn."""
         name = "tool_use" if tools and "tool_use" in self._sources else "default"
         if name not in self._sources:
@@ -46,7 +54,7 @@ class ChatTemplate:
                 tools=list(tools) or None,
                 documents=None,
                 add_generation_prompt=True,
-                **self._special_tokens,
+                **{**self._special_tokens, **arguments},
             )
         except Exception as error:  # A template is a program and can fail in any way.
             raise SkdeployError(

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import tokenizers
 
 from ...export.errors import SkdeployError
+from .call_formats import MARKERS
 from .files import read_settings, read_text
 from .tokenizer_classes import Settings, choose_class, token_text
-from .tool_calls import MARKERS
 
 MAX_CHARACTERS = 2_000_000
 """Longer text is refused before it is tokenised, which would take many seconds."""
@@ -118,6 +118,11 @@ class Tokenizer:
     def is_hidden(self, token_id: int) -> bool:
         """Special tokens have no text, except those that mark up a tool call."""
         return token_id in self._hidden
+
+    def piece(self, token_id: int) -> str | None:
+        """Returns the vocabulary's own spelling of a token."""
+        piece: str | None = self._backend.id_to_token(token_id)
+        return piece
 
     def decode(self, ids: Iterable[int]) -> str:
         shown = [token_id for token_id in ids if not self.is_hidden(token_id)]

@@ -1,25 +1,33 @@
-"""Finding tool calls in a reply. Nothing here, or anywhere in skdeploy, executes one."""
+"""Finding reasoning and tool calls in a reply. Nothing in skdeploy executes a call."""
 
-import json
 import re
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
-from typing import Any
+import secrets
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
-from . import function_gemma
+from .call_bodies import read_calls
+from .call_formats import CLOSERS, ESCAPE, REASONING
+from .schemas import check_arguments
+from .tools import Tool, tool_names
 
-_Parser = Callable[[str], tuple[str, dict[str, Any]]]
+Kind = Literal["text", "reasoning", "call"]
+
+
+def _new_id() -> str:
+    return secrets.token_hex(5)[:9]  # Mistral's templates take no other length.
 
 
 @dataclass(frozen=True)
 class ToolCall:
     name: str
     arguments: dict[str, Any]
+    id: str = field(default_factory=_new_id, compare=False)
 
 
 @dataclass(frozen=True)
 class MalformedCall:
-    """Markup that is not a valid call of a declared tool. It also stays in the reply's text."""
+    """An attempt at a call that is no valid one of an offered tool. It also stays in the text."""
 
     text: str
     reason: str
@@ -31,117 +39,150 @@ class ParsedReply:
     """The reply without its valid calls."""
     calls: tuple[ToolCall, ...] = ()
     malformed: tuple[MalformedCall, ...] = ()
+    reasoning: str = ""
+    answer: str = ""
+    """The text without its reasoning."""
 
 
-def _parse_json_call(text: str) -> tuple[str, dict[str, Any]]:
-    call = json.loads(text, strict=False)
-    if not isinstance(call, dict) or not isinstance(call.get("name"), str):
-        raise ValueError("expected an object with a name")
-    arguments = call.get("arguments", call.get("parameters"))
-    if arguments is None:
-        if call.keys() - {"name", "type", "arguments", "parameters"}:
-            raise ValueError("expected `arguments`")
-        arguments = {}
-    if isinstance(arguments, str):  # Models trained on OpenAI's logs encode them twice.
-        arguments = json.loads(arguments)
-    if not isinstance(arguments, dict):
-        raise ValueError("the arguments are not an object")
-    return call["name"], arguments
+def any_of(texts: Sequence[str]) -> str:
+    return "|".join(map(re.escape, sorted(texts, key=len, reverse=True)))
 
 
-@dataclass(frozen=True)
-class _Format:
-    closer: str
-    string: str
-    """Matches a string value, inside which a marker is only text."""
-    parse: _Parser
+_MARKER = re.compile(any_of([*CLOSERS, *REASONING, *REASONING.values()]))
+_REASONING_TAG = re.compile(any_of([*REASONING, *REASONING.values()]))
+_STRING = rf'\\.|"(?:[^"\\\n]|\\.)*+"|{ESCAPE}.*?{ESCAPE}'
+"""A string value, inside which a marker is only text."""
+FENCE_LANGUAGES = ("", "json", "tool_code", "tool_call")
+_FENCED = re.compile(rf"```(?:{'|'.join(FENCE_LANGUAGES)})\n(.*)```", re.DOTALL)
+_LOOKS_LIKE_A_CALL = re.compile(
+    r'[\[\s]*\{\s*"(?:name|type)"\s*:.*"(?:parameters|arguments)"', re.DOTALL
+)
 
 
-_FORMATS = {
-    "<tool_call>": _Format("</tool_call>", r'"(?:[^"\\\n]|\\.)*"', _parse_json_call),
-    "<start_function_call>": _Format(
-        "<end_function_call>",
-        f"{function_gemma.ESCAPE}.*?{function_gemma.ESCAPE}",
-        function_gemma.parse_call,
-    ),
-}
-_OPENER = re.compile("|".join(_FORMATS))
-# Llama 3 has no markers: the whole reply is the call.
-_BARE_CALL = re.compile(r'\s*\{\s*"(?:name|type)"\s*:.*"parameters"', re.DOTALL)
-# Qwen 3 opens with its reasoning, where it may draft calls that it then decides against.
-_REASONING = re.compile(r"\s*<think>.*?(?:</think>|\Z)", re.DOTALL)
-
-MARKERS = frozenset([*_FORMATS, *(f.closer for f in _FORMATS.values()), function_gemma.ESCAPE])
-"""Kept in the text even where a tokenizer calls them special."""
+def open_reasoning(before: str) -> str | None:
+    """Returns the closer of the reasoning that a text ends inside."""
+    tags = _REASONING_TAG.findall(before)
+    return REASONING.get(tags[-1]) if tags else None
 
 
-def parse_reply(reply: str, names: Collection[str]) -> ParsedReply:
-    """Split a reply into its text and its calls of the tools with these names."""
-    text, calls, malformed = "", [], []
-    for piece, parse in _pieces(reply):
+def parse_reply(reply: str, tools: Sequence[Tool], awaited: str | None = None) -> ParsedReply:
+    """Splits a reply. `awaited` is the closer of reasoning that the prompt has opened."""
+    pieces, calls, malformed = _pieces(reply, awaited, bool(tools)), [], []
+    said = [
+        index for index, (kind, piece) in enumerate(pieces) if kind != "reasoning" and piece.strip()
+    ]
+    kept: list[tuple[Kind, str]] = []
+    for index, (kind, piece) in enumerate(pieces):
         try:
-            if parse:
-                calls.append(_check_call(*parse(piece), names))
+            if (
+                tools
+                and kind != "reasoning"
+                and (found := _calls_of(kind, piece, tools, said == [index]))
+            ):
+                calls += found
                 continue
         except (ValueError, RecursionError) as error:
             malformed.append(MalformedCall(piece, str(error)))
         # The line breaks between calls are markup too.
         if piece.strip() or not calls:
-            text += piece
-    return ParsedReply(text, tuple(calls), tuple(malformed))
+            kept.append((kind, piece))
+    reasoning = "".join(piece for kind, piece in kept if kind == "reasoning")
+    answer = "".join(piece for kind, piece in kept if kind != "reasoning")
+    return ParsedReply(
+        "".join(piece for _, piece in kept),
+        tuple(calls),
+        tuple(malformed),
+        _REASONING_TAG.sub("", reasoning).strip(),
+        answer.lstrip() if reasoning else answer,
+    )
 
 
-def settled_length(reply: str) -> int:
-    """How much of an unfinished reply is text, whatever follows."""
-    if reply.lstrip()[:1] in ("", "{"):
-        return 0
-    if opener := _OPENER.search(reply, _reasoning_length(reply)):
-        return opener.start()
-    start = reply.rfind("<")
-    may_open = start >= 0 and any(marker.startswith(reply[start:]) for marker in _FORMATS)
-    return start if may_open else len(reply)
+def _pieces(reply: str, awaited: str | None, has_tools: bool) -> list[tuple[Kind, str]]:
+    pieces: list[tuple[Kind, str]] = []
+    start = at = _after(reply, awaited, 0) if awaited else 0
+    pieces.append(("reasoning", reply[:start]))
+    while found := _MARKER.search(reply, at):
+        at = found.end()
+        if found[0] in REASONING:
+            at = _after(reply, REASONING[found[0]], at)
+            pieces += [
+                ("text", reply[start : found.start()]),
+                ("reasoning", reply[found.start() : at]),
+            ]
+        elif found[0] in CLOSERS and has_tools:
+            at = _end_of_call(reply, found)
+            pieces += [("text", reply[start : found.start()]), ("call", reply[found.start() : at])]
+        elif found[0] not in CLOSERS and not any(x for kind, x in pieces if kind == "reasoning"):
+            pieces = [("reasoning", reply[:at])]  # Something else opened it.
+        else:
+            continue
+        start = at
+    return [*pieces, ("text", reply[start:])]
 
 
-def _reasoning_length(reply: str) -> int:
-    reasoning = _REASONING.match(reply)
-    return reasoning.end() if reasoning else 0
-
-
-def _check_call(name: str, arguments: dict[str, Any], names: Collection[str]) -> ToolCall:
-    if name not in names:
-        raise ValueError(f"there is no tool called {name!r}")
-    json.dumps(arguments, allow_nan=False)  # Raises for NaN and 1e999, which JSON cannot carry.
-    return ToolCall(name, arguments)
-
-
-def _pieces(reply: str) -> list[tuple[str, _Parser | None]]:
-    """The reply cut into plain text and calls, each call with its parser."""
-    if _BARE_CALL.match(reply):
-        return [(reply, _parse_json_call)]
-    pieces: list[tuple[str, _Parser | None]] = []
-    start = _reasoning_length(reply)
-    while opener := _OPENER.search(reply, start):
-        end = _end_of_call(reply, opener)
-        pieces += [(reply[: opener.start()], None), (reply[opener.start() : end], _parse_marked)]
-        reply, start = reply[end:], 0
-    return [*pieces, (reply, None)]
+def _after(reply: str, closer: str, start: int) -> int:
+    found = reply.find(closer, start)
+    return len(reply) if found < 0 else found + len(closer)
 
 
 def _end_of_call(reply: str, opener: re.Match[str]) -> int:
-    """A call ends with its closing marker; failing that, at the next call or the reply's end."""
-    form = _FORMATS[opener[0]]
-    landmarks = re.compile(f"{form.string}|{form.closer}|{opener[0]}", re.DOTALL)
+    """A call ends with its closer; failing that, at the next call, or where reasoning ends."""
+    closer, others = CLOSERS[opener[0]], [opener[0], *REASONING.values()]
+    landmarks = re.compile(f"{_STRING}|{any_of([closer or opener[0], *others])}", re.DOTALL)
     for found in landmarks.finditer(reply, opener.end()):
-        if found[0] == form.closer:
+        if found[0] == closer:
             return found.end()
-        if found[0] == opener[0]:
+        if found[0] in others:
             return found.start()
     return len(reply)
 
 
-def _parse_marked(piece: str) -> tuple[str, dict[str, Any]]:
-    opener = piece[: piece.index(">") + 1]
-    form = _FORMATS[opener]
-    if not piece.endswith(form.closer):
-        raise ValueError(f"the call does not end with {form.closer}")
-    return form.parse(piece[len(opener) : -len(form.closer)])
+def _calls_of(kind: Kind, piece: str, tools: Sequence[Tool], is_alone: bool) -> list[ToolCall]:
+    """Returns nothing for text, and raises ValueError for a failed attempt."""
+    if kind == "call":
+        if calls := list(_checked(_body(piece), tools)):
+            return calls
+        raise ValueError("the call is empty")
+    is_attempt = _attempt(tool_names(tools)).search(piece) or _LOOKS_LIKE_A_CALL.match(piece)
+    if not is_attempt:
+        return []
+    if is_alone and may_be_unmarked_call(piece.lstrip(), tool_names(tools)):
+        fenced = _FENCED.fullmatch(piece.strip())
+        return list(_checked(fenced[1] if fenced else piece, tools))
+    raise ValueError("the text names a tool as a call would, but is not a call alone")
+
+
+def _body(call: str) -> str:
+    opener = next(_MARKER.finditer(call))[0]
+    closer = CLOSERS[opener]
+    if not call.endswith(closer):
+        raise ValueError(f"the call does not end with {closer}")
+    return call if closer == "</function>" else call[len(opener) : len(call) - len(closer)]
+
+
+def _checked(body: str, tools: Sequence[Tool]) -> Iterator[ToolCall]:
+    offered = dict(zip(tool_names(tools), tools, strict=True))
+    for name, arguments in read_calls(body):
+        name = (
+            name
+            if name in offered
+            else name.removeprefix("functions.").removeprefix("default_api.")
+        )
+        if name not in offered:
+            raise ValueError(f"there is no tool called {name!r}")
+        yield ToolCall(name, check_arguments(offered[name], arguments))
+
+
+def _attempt(names: Sequence[str]) -> re.Pattern[str]:
+    """A tool's name before its arguments, or as what some field calls for."""
+    name = rf"(?<![\w-])(?:{any_of(names)})(?![\w-])"
+    field = r"(?i:name|tool|function|action|call|recipient|to)"
+    return re.compile(
+        rf"""{name}(?:\(|["']?\s*:?\s*\{{|\[ARGS)|\b{field}["']?\s*[:=>]\s*["']?(?:\w+\.)?{name}|[<:]{name}>"""
+    )
+
+
+def may_be_unmarked_call(start: str, names: Sequence[str]) -> bool:
+    """Whether an answer that begins so may be a call without markers."""
+    heads = [*(f"```{x}\n" for x in FENCE_LANGUAGES), "{", "[", *(f"{name}(" for name in names)]
+    return any(head.startswith(start[: len(head)]) for head in heads)

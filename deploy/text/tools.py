@@ -17,24 +17,29 @@ _EXAMPLE = '{"type": "function", "function": {"name": ..., "description": ..., "
 _PARAMETER_KEYS = ("inputSchema", "input_schema")
 
 
-def load_tools(path: str | Path) -> list[Tool]:
-    """Read a JSON file that holds a list of tools, one tool, or `{"tools": [...]}`."""
+def read_json_file(path: str | Path, kind: str) -> Any:
+    """Returns what a user's file holds, or None if it is empty."""
     try:
-        with Path(path).open("rb") as file:
+        with Path(path).expanduser().open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:
-        raise SkdeployError(f"Cannot read the tool file {path}: {error.strerror}.") from error
+        raise SkdeployError(f"Cannot read the {kind} file {path}: {error.strerror}.") from error
     if len(data) > MAX_FILE_BYTES:
-        raise SkdeployError(f"The tool file {path} is larger than the limit of 1 MB.")
+        raise SkdeployError(f"The {kind} file {path} is larger than the limit of 1 MB.")
     try:
-        content = json.loads(data) if data.strip() else []
+        return json.loads(data) if data.strip() else None
     except UnicodeError as error:
-        raise SkdeployError(f"The tool file {path} is not UTF-8. Save it as UTF-8.") from error
+        raise SkdeployError(f"The {kind} file {path} is not UTF-8. Save it as UTF-8.") from error
     except (ValueError, RecursionError) as error:
         raise SkdeployError(
-            f"The tool file {path} is not valid JSON: {error}. "
+            f"The {kind} file {path} is not valid JSON: {error}. "
             "JSON allows no comments, trailing commas or Markdown fences."
         ) from error
+
+
+def load_tools(path: str | Path) -> list[Tool]:
+    """Read a JSON file that holds a list of tools, one tool, or `{"tools": [...]}`."""
+    content = read_json_file(path, "tool")
     if isinstance(content, dict):
         content = content.get("tools", [content])
     if not isinstance(content, list) or not content:

@@ -10,7 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
-from skdeploy.boards.compile import compile_graphs
+from skdeploy.boards.compile import MODULE_FILE, compile_graphs
 from skdeploy.boards.kernels.interface import Attention, Norm, Projection, SelfAttention
 from skdeploy.export import ops
 from skdeploy.export.evaluation import evaluate
@@ -20,6 +20,7 @@ from skdeploy.export.quantize import WeightPlan
 from skdeploy.export.quantize.shortlist import GROUP, round_to_2_bits
 from skdeploy.export.shapes import Dim, DType, TensorType
 from skdeploy.export.tensor import weight
+from tests.support.bundles import shared_file
 
 ENTRIES = {"many": Dim("tokens"), "one": 1}
 ACTIVATIONS = {
@@ -38,6 +39,16 @@ def compile_cases(cases, make_kernels, profile, folder):
         for entry, tokens in ENTRIES.items()
     }
     return compile_graphs(graphs, WeightPlan("f32"), profile, folder, kernels=False).module
+
+
+def shared_module(cases, make_kernels, profile):
+    """The same, compiled once for all of xdist's workers."""
+
+    def make(folder):
+        folder.mkdir()
+        compile_cases(cases, make_kernels, profile, folder)
+
+    return shared_file(f"kernels-{profile.name}", make) / MODULE_FILE
 
 
 def caller(command, case, folder, environment=None):

@@ -1,5 +1,6 @@
 """Every CPU kernel against its decomposition, on each instruction set."""
 
+import operator
 from dataclasses import replace
 from functools import cache
 
@@ -23,6 +24,7 @@ from tests.boards.kernel_cases import (
     SelfAttentionCase,
     caller,
     compile_cases,
+    shared_module,
 )
 from tests.support.needs import need
 
@@ -63,11 +65,14 @@ def cases_for(board):
     kinds = {"dotprod": ProjectCase | EmbedCase | NarrowCacheCase, "i8mm": ProjectCase}
     if kind := kinds.get(board.rpartition("-")[2]):
         return [case for case in CASES + CPU_ONLY if isinstance(case, kind) and case.is_quantised]
-    return CASES + CPU_ONLY + (LARGEST if board == "host" else [])
+    if board != "host":
+        return CASES + CPU_ONLY
+    sets = (cpu_kernels(load_profile(x), WeightPlan("q8")).isa for x in ("host", "x86-64"))
+    return LARGEST + ([] if operator.eq(*sets) else CASES + CPU_ONLY)
 
 
 @pytest.fixture(scope="module")
-def command_for(tmp_path_factory):
+def command_for():
     @cache
     def command(board):
         profile = load_profile(board).model_copy(update={"threads": THREADS[board]})
@@ -77,8 +82,7 @@ def command_for(tmp_path_factory):
             # Under qemu, ours starts several times sooner than IREE's.
             need(QEMU[profile.arch])
             runner = [*EmulatorTransport(profile).launcher, portable_runner(profile.arch)]
-        folder = tmp_path_factory.mktemp(board)
-        module = compile_cases(cases_for(board), cpu_kernels, profile, folder)
+        module = shared_module(cases_for(board), cpu_kernels, profile)
         return [*runner, f"--module={module}", "--device=local-task"]
 
     return command

@@ -22,6 +22,7 @@ from tests.boards.kernel_cases import (
     SelfAttentionCase,
     ShortlistCase,
     compile_cases,
+    shared_module,
 )
 from tests.support.lavapipe import call_on_lavapipe
 
@@ -87,9 +88,8 @@ ALL_CASES = [
 
 
 @pytest.fixture(scope="module")
-def module(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("kernels")
-    return compile_cases(ALL_CASES, vulkan_kernels, load_profile("valhall4"), folder)
+def module():
+    return shared_module(ALL_CASES, vulkan_kernels, load_profile("valhall4"))
 
 
 def check(module, case, board):

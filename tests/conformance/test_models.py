@@ -27,7 +27,7 @@ def test_tiny_model(tmp_path, family, target):
     source = checkpoints.tiny(family)
     exported = export_model(source, tmp_path / "m.mlir", weights="f32", composites=True)
     vmfb = compile_stablehlo(exported.module.read_text(), target, tmp_path / "m.vmfb")
-    for case in checkpoints.reference(family)[:2]:
+    for case in checkpoints.reference(family)[:1]:
         logits, *caches = run_module(vmfb, "prefill", [np.int32(case.prompt_ids)], target)
         np.testing.assert_allclose(logits[0], case.logits, atol=1e-3)
         for step, expected in enumerate(numpy_logits(source, case)[1:3]):

@@ -37,6 +37,16 @@ def _remove_if_last(root, users):
         shutil.rmtree(root, ignore_errors=True)
 
 
+def shared_file(name, make):
+    """A file that `make(path)` writes once in a test run, whichever worker needs it first."""
+    path = _root() / f"{name}.{os.environ.get('PYTEST_XDIST_TESTRUNUID', os.getpid())}"
+    with Path(f"{path}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not path.exists():
+            make(path)
+    return path
+
+
 def tiny_bundle(family="llama", board="host", weights="f32", kernels=True, external=False):
     """A bundle that every test shares. To change one, take a `copy_of` it."""
     folder = _root() / f"{family}-{board}-{weights}-{kernels}-{external}"
@@ -56,6 +66,10 @@ def tiny_bundle(family="llama", board="host", weights="f32", kernels=True, exter
             external_weights=external,
             output=folder,
         )
+
+
+def smollm2_bundle():
+    return Bundle.open(shared_file("smollm2", lambda path: build(checkpoints.SMOLLM2, output=path)))
 
 
 def copy_of(bundle, folder, **changes):

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "engine/session.h"
+#include "os/pages.h"
 
 const char *skd_version(void) { return "0.1.0"; }
 
@@ -83,7 +84,7 @@ static void model_open(void *context) {
   skd_model_options options = {0};
   if (call->input)
     read_struct(&call->model->trap, &options, sizeof options, call->input,
-                FIRST_SIZE(skd_model_options, threads));
+                FIRST_SIZE(skd_model_options, vocabulary_path));
   open_model(call->model, call->path, &options);
 }
 
@@ -126,6 +127,7 @@ void skd_model_close(skd_model *model) {
   if (!model) return;
   free_sessions(model);
   close_vm(&model->vm);
+  unmap(model->vocabulary.file);
   close_turns(&model->lock);
   free(model);
 }
@@ -157,7 +159,7 @@ static void start(void *context) {
   const Call *call = context;
   skd_request request = {0};
   read_struct(&call->model->trap, &request, sizeof request, call->input,
-              FIRST_SIZE(skd_request, prefill_threads));
+              FIRST_SIZE(skd_request, begun));
   start_request(call->session, &request);
 }
 
@@ -170,7 +172,7 @@ skd_status skd_start(skd_session *session, const skd_request *request, skd_error
 
 static void next(void *context) {
   const Call *call = context;
-  size_of_struct(&call->model->trap, call->output, FIRST_SIZE(skd_event, step_count));
+  size_of_struct(&call->model->trap, call->output, FIRST_SIZE(skd_event, alternative_count));
   skd_event event = {0};
   next_event(call->session, &event);
   write_struct(call->output, &event, sizeof event);

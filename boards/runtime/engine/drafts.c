@@ -67,6 +67,7 @@ static float running_mean(float mean, float sample) {
 }
 
 void record_cost(StepCosts *costs, size_t rows, float seconds) {
+  if (rows > 1 && !costs->decode_seconds) return;
   if (rows == 1) {
     // The first steps also map the weights, so a quicker one replaces them at once.
     bool was_cold = seconds < costs->decode_seconds / 2;

@@ -1,4 +1,4 @@
-// The decode loop, a step for each event: hear, prefill, then draft, step, accept and emit.
+// The decode loop, a step for each event: hear, prefill, then draft, step, choose and emit.
 #include "engine/session.h"
 #include "os/threads.h"
 
@@ -15,14 +15,21 @@ void end_request(skd_session *session, skd_finish finish, skd_event *event) {
   session->request.is_running = false;
   describe_event(session, SKD_END, event);
   event->finish = finish;
+  free_chooser(&session->chooser);
   evict_caches(session->model, session->model->cache_budget);
+}
+
+static bool is_exact_step(const skd_session *session) {
+  const Request *request = &session->request;
+  return request->flags & (SKD_WITH_LOGITS | SKD_WITH_LOGPROBS) || request->must_redo ||
+         !session->model->has_shortlist || wants_logits(&session->chooser);
 }
 
 static StepContext begin_step(skd_session *session) {
   Cache *cache = &session->cache;
   cache->is_torn = true;
   return (StepContext){cache_state(cache), cache->capacity, cache->ids.count, session->audio.heard,
-                       session->request.flags & SKD_WITH_LOGITS};
+                       is_exact_step(session)};
 }
 
 static void end_step(skd_session *session, const int32_t *ids, size_t count) {
@@ -30,32 +37,73 @@ static void end_step(skd_session *session, const int32_t *ids, size_t count) {
   session->cache.is_torn = false;
 }
 
-static void accept(skd_session *session, const Choices *choices, size_t count) {
-  Request *request = &session->request;
-  memcpy(request->accepted, choices->tokens, count * sizeof(int32_t));
-  request->accepted_count = count;
-  request->given_count = 0;
-  request->step_count++;
-  if (request->flags & SKD_WITH_LOGITS)
-    replace(&session->model->vm, &session->logits, &choices->logits->object);
+static const float *logits_of(const skd_session *session, size_t row) {
+  const float *rows =
+      (const float *)tensor_span(&session->model->vm, (Tensor *)session->logits).data;
+  return rows + row * session->model->vocab_size;
 }
 
-static void emit(skd_session *session, skd_event *event) {
-  skd_model *model = session->model;
-  Request *request = &session->request;
-  size_t row = request->given_count++;
-  int32_t token = request->accepted[row];
+static void check_choice(skd_model *model, int32_t token) {
   if (token == NOT_FINITE)
     fail(&model->trap, SKD_NOT_FINITE, "the model gave logits that are NaN or infinite");
   if (token < 0 || (uint32_t)token >= model->vocab_size)
     fail(&model->trap, SKD_DEVICE_FAILED,
          "the device gave token id %" PRId32 ", which the model does not have", token);
+}
+
+static bool stops_at(const skd_session *session, int32_t token) {
+  return !(session->request.flags & SKD_IGNORE_STOPS) && is_stop(session->model, token);
+}
+
+// The id that is fed in after the reply's token `index`.
+static int32_t id_to_feed(const Request *request, size_t index, int32_t token) {
+  return index < request->forced.count ? ((const int32_t *)request->forced.items)[index] : token;
+}
+
+// Chooses a token for each row in turn, for as long as that is the draft of the next.
+static void choose(skd_session *session, const Choices *choices, const int32_t *drafts,
+                   size_t rows) {
+  Request *request = &session->request;
+  Chooser *chooser = &session->chooser;
+  bool is_exact = is_exact_step(session);
+  replace(&session->model->vm, &session->logits, &choices->logits->object);
+  request->accepted_count = request->given_count = 0;
+  request->step_count++;
+  for (size_t row = 0; row < rows; row++) {
+    // A wrong draft's infinite values can spoil earlier rows, so only a plain step may report them.
+    if ((request->must_redo = rows > 1 && choices->tokens[row] == NOT_FINITE)) return;
+    check_choice(session->model, choices->tokens[row]);
+    int32_t token =
+        choose_token(chooser, choices->tokens[row], is_exact ? logits_of(session, row) : NULL);
+    if ((request->must_redo = token == NEEDS_LOGITS)) return;
+    note_token(chooser, id_to_feed(request, request->made + row, token));
+    request->accepted[request->accepted_count++] = token;
+    if (row + 1 == rows || token != drafts[row] || stops_at(session, token) || is_complete(chooser))
+      return;
+  }
+}
+
+// Returns 0 if the reply goes on.
+static skd_finish finish_so_far(const skd_session *session) {
+  const Request *request = &session->request;
+  bool is_all_given = request->given_count == request->accepted_count;
+  if (request->made &&
+      (stops_at(session, request->last_token) || (is_all_given && is_complete(&session->chooser))))
+    return SKD_STOPPED;
+  bool is_prefilling = session->cache.ids.count < request->prompt.count;
+  return !is_prefilling && request->made == request->max_tokens ? SKD_LENGTH : 0;
+}
+
+static void emit(skd_session *session, skd_event *event) {
+  Request *request = &session->request;
+  size_t row = request->given_count++;
   request->made++;
   describe_event(session, SKD_TOKEN, event);
-  event->token = request->last_token = token;
-  if (!(request->flags & SKD_WITH_LOGITS)) return;
-  const float *rows = (const float *)tensor_span(&model->vm, (Tensor *)session->logits).data;
-  event->logits = rows + row * model->vocab_size;
+  event->token = request->last_token = request->accepted[row];
+  event->finish = finish_so_far(session);
+  if (request->flags & SKD_WITH_LOGITS) event->logits = logits_of(session, row);
+  if (request->flags & SKD_WITH_LOGPROBS)
+    describe_choice(&session->chooser, logits_of(session, row), event);
 }
 
 // A chunk ends wherever the cache is to be stored or marked.
@@ -87,35 +135,35 @@ static void prefill_chunk(skd_session *session, skd_event *event) {
     describe_event(session, SKD_PROGRESS, event);
     return;
   }
-  accept(session, &choices, 1);
+  choose(session, &choices, NULL, 1);
   emit(session, event);
-}
-
-static int32_t id_to_feed(const Request *request) {
-  if (request->made > request->forced.count) return request->last_token;
-  return ((const int32_t *)request->forced.items)[request->made - 1];
 }
 
 static bool may_draft(const skd_session *session) {
   const Request *request = &session->request;
   return session->model->checks_drafts && !(request->flags & SKD_NO_SPECULATION) &&
-         request->made > request->forced.count;
+         request->made > request->forced.count && !request->must_redo;
 }
 
-// Follows `ids[count - 1]` with its drafts, and returns how many rows that makes.
-static size_t draft(skd_session *session, int32_t *ids, size_t count, Match match) {
+// Follows `ids[count - 1]` with its drafts, and returns how many rows that makes. They are the text
+// that the grammar forces, or else what followed `*match`.
+static size_t draft(skd_session *session, int32_t *ids, size_t count, Match *match) {
   const Request *request = &session->request;
   size_t room = smaller(request->max_tokens - request->made, session->cache.capacity - count + 1);
-  size_t rows =
-      best_rows(&request->record, &session->model->costs, match.length, smaller(room, MOST_ROWS));
+  room = smaller(room, MOST_ROWS);
+  size_t forced = draft_forced_text(&session->chooser, ids + count, room - 1);
+  if (forced) return forced + 1;
+  *match = find_match(ids, count);
+  size_t rows = best_rows(&request->record, &session->model->costs, match->length, room);
   // In order, so that a draft which runs into itself repeats.
-  for (size_t i = 0; i + 1 < rows; i++) ids[count + i] = ids[match.next + i];
+  for (size_t i = 0; i + 1 < rows; i++) ids[count + i] = ids[match->next + i];
   return rows;
 }
 
 // The cache's ids have room up to its capacity. Those past its length are only drafts.
 static void draft_and_step(skd_session *session) {
   skd_model *model = session->model;
+  Request *request = &session->request;
   Cache *cache = &session->cache;
   if (cache->ids.count == cache->capacity) {
     reserve_positions(model, cache, cache->capacity + 1);
@@ -123,9 +171,9 @@ static void draft_and_step(skd_session *session) {
   }
   size_t count = cache->ids.count + 1;
   int32_t *ids = cache_ids(cache), *fed = ids + count - 1;
-  *fed = id_to_feed(&session->request);
-  Match match = may_draft(session) ? find_match(ids, count) : (Match){0};
-  size_t rows = draft(session, ids, count, match), accepted = 1;
+  *fed = id_to_feed(request, request->made - 1, request->last_token);
+  Match match = {0};
+  size_t rows = may_draft(session) ? draft(session, ids, count, &match) : 1;
 
   int64_t start = nanoseconds();
   StepContext context = begin_step(session);
@@ -133,37 +181,22 @@ static void draft_and_step(skd_session *session) {
       rows > 1 ? prefill(model, context, fed, rows, rows) : decode_token(model, context, *fed);
   record_cost(&model->costs, rows, (float)(nanoseconds() - start) * 1e-9f);
 
-  while (accepted < rows && choices.tokens[accepted - 1] == fed[accepted]) accepted++;
-  // A wrong draft's infinite values can spoil earlier rows, so only a plain step may report them.
-  if (rows > 1 && choices.tokens[accepted - 1] == NOT_FINITE && --accepted == 0) {
-    choices = decode_token(model, context, *fed);
-    accepted = 1;
-  }
-  for (size_t row = 0; match.length && row < accepted; row++)
-    record_outcome(&session->request.record, match.length + row,
-                   choices.tokens[row] == ids[match.next + row]);
+  choose(session, &choices, fed + 1, rows);
   cache->is_torn = false;
-  accept(session, &choices, accepted);
+  for (size_t row = 0; match.length && row < request->accepted_count; row++)
+    record_outcome(&request->record, match.length + row,
+                   request->accepted[row] == ids[match.next + row]);
 }
 
 // A position joins the cache only as its token is given out, so a request may end at any of them.
 static void feed_back(skd_session *session, skd_event *event) {
   const Request *request = &session->request;
-  if (request->given_count == request->accepted_count) {
+  while (request->given_count == request->accepted_count) {
     replace(&session->model->vm, &session->logits, NULL);
     draft_and_step(session);
   }
   session->cache.ids.count++;
   emit(session, event);
-}
-
-static bool has_stopped(const skd_session *session) {
-  const Request *request = &session->request;
-  Numbers stops = session->model->stop_ids;
-  if (!request->made || request->flags & SKD_IGNORE_STOPS) return false;
-  for (size_t i = 0; i < stops.count; i++)
-    if (stops.items[i] == (uint32_t)request->last_token) return true;
-  return false;
 }
 
 void next_event(skd_session *session, skd_event *event) {
@@ -179,10 +212,8 @@ void next_event(skd_session *session, skd_event *event) {
   // One token is soon done, and cutting it short would cost a sliding window its whole cache.
   if (is_prefilling) device->cancelled = &session->cancelled;
 
-  if (has_stopped(session)) {
-    end_request(session, SKD_STOPPED, event);
-  } else if (!is_prefilling && request->made == request->max_tokens) {
-    end_request(session, SKD_LENGTH, event);
+  if (finish_so_far(session)) {
+    end_request(session, finish_so_far(session), event);
   } else if (session->cancelled) {
     end_request(session, SKD_CANCELLED, event);
   } else if (has_unheard_samples(session)) {

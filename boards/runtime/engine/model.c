@@ -120,6 +120,7 @@ static void read_description(skd_model *model) {
     read_hearing(model);
   } else {
     model->prefill = find_entry(model, "prefill", "riii", parts, "rr", parts);
+    model->has_shortlist = read_number(model, "skd.has_shortlist");
     model->checks_drafts = read_number(model, "skd.checks_drafts");
     model->prefill_limit = find_entry(model, "prefill_limit", "i", 0, "i", 0);
   }
@@ -146,17 +147,23 @@ void open_model(skd_model *model, const char *path, const skd_model_options *opt
   Trap *trap = &model->trap;
   Vm *vm = &model->vm;
   const char *weights = options->weights_path, *key = options->cache_key;
+  const char *vocabulary = options->vocabulary_path;
   const char *extension = strrchr(path, '.');
   bool is_bundle = !extension || strcmp(extension, ".vmfb") != 0;
   if (is_bundle) {
     model->identity = hash_manifest(model, path);
     const char *own = keep_text(trap, &vm->arena, "%s/model.irpa", path);
     if (!weights && access(own, F_OK) == 0) weights = own;
+    own = keep_text(trap, &vm->arena, "%s/vocabulary.trie", path);
+    if (!vocabulary && access(own, F_OK) == 0) vocabulary = own;
     path = keep_text(trap, &vm->arena, "%s/model.vmfb", path);
   }
+  if (vocabulary) vocabulary = keep_text(trap, &vm->arena, "%s", vocabulary);
   if (weights) open_parameters(vm, bytes_of("model"), weights);
   load_module(vm, path);
   read_description(model);
+  if (vocabulary) open_vocabulary(trap, &model->vocabulary, vocabulary, model->vocab_size);
+  trap->blamed_path = vm->module.path;
 
   if (key) model->identity = add_to_hash(NO_HASH, key, strlen(key));
   model->identity = add_to_hash(model->identity, &vm->module.code_hash, sizeof(uint64_t));
@@ -168,4 +175,10 @@ void open_model(skd_model *model, const char *path, const skd_model_options *opt
   start_vm(vm, (DeviceOptions){.cache_folder = options->cache_dir,
                                .threads = (unsigned)smaller(options->threads, MOST_THREADS),
                                .spin_microseconds = -1});
+}
+
+bool is_stop(const skd_model *model, int32_t token) {
+  for (size_t i = 0; i < model->stop_ids.count; i++)
+    if (model->stop_ids.items[i] == (uint32_t)token) return true;
+  return false;
 }

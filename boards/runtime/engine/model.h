@@ -4,6 +4,7 @@
 
 #include "engine/drafts.h"
 #include "os/turns.h"
+#include "text/vocabulary.h"
 #include "vm/tensor.h"
 #include "vm/vm.h"
 
@@ -35,8 +36,9 @@ struct skd_model {
   Numbers stop_ids;
   StatePart *parts;
   size_t part_count;
-  bool can_rewind, checks_drafts;
+  bool can_rewind, checks_drafts, has_shortlist;
   Hearing hearing;
+  Vocabulary vocabulary;  // It has no file unless the bundle does.
   const Function *decode, *prefill, *prefill_limit, *encode;
 
   const char *prefix_folder;  // or NULL
@@ -49,6 +51,7 @@ struct skd_model {
 
 // model.c
 void open_model(skd_model *model, const char *path, const skd_model_options *options);
+bool is_stop(const skd_model *model, int32_t token);
 
 // steps.c. What these return lasts until the VM's fresh objects are next released.
 typedef struct {

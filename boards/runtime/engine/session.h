@@ -2,6 +2,7 @@
 #pragma once
 
 #include "engine/cache.h"
+#include "engine/chooser.h"
 
 typedef struct {
   Array samples;  // as the module takes them: fixed-point integers
@@ -20,6 +21,7 @@ typedef struct {
   int32_t accepted[MOST_ROWS];
   size_t accepted_count, given_count;
   Record record;
+  bool must_redo;  // The next token needs a step of its own, with all its logits.
 } Request;
 
 struct skd_session {
@@ -31,6 +33,7 @@ struct skd_session {
   Cache cache;
   Audio audio;
   Request request;
+  Chooser chooser;
   Object *logits;  // those of the last step, which events point into
 };
 

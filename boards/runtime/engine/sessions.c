@@ -28,6 +28,7 @@ static void free_all_but_cache(skd_session *session) {
   free(session->audio.samples.items);
   free(session->request.prompt.items);
   free(session->request.forced.items);
+  free_chooser(&session->chooser);
   session->audio = (Audio){0};
   session->request = (Request){0};
 }

@@ -3,15 +3,16 @@
 
 enum {
   KNOWN_FLAGS = SKD_IGNORE_STOPS | SKD_WITH_LOGITS | SKD_PREFILL_ONLY | SKD_NO_REUSE |
-      SKD_NO_SPECULATION,
+      SKD_NO_SPECULATION | SKD_WITH_LOGPROBS | SKD_LOOSE_SCHEMA,
   DEFAULT_DISK_MEGABYTES = 256,
   RESERVED_TOKENS = 512,  // A longer reply gets its room as it grows.
 };
 
-static void check_ids(skd_model *model, const char *name, const int32_t *ids, size_t count) {
-  if (count > model->max_positions)
+static void check_ids(skd_model *model, const char *name, const int32_t *ids, size_t count,
+                      uint32_t most) {
+  if (count > most)
     fail(&model->trap, SKD_TOO_LONG, "%s has %zu tokens, but the model's limit is %" PRIu32, name,
-         count, model->max_positions);
+         count, most);
   if (count && !ids) fail(&model->trap, SKD_INVALID, "%s is NULL", name);
   for (size_t i = 0; i < count; i++)
     if (ids[i] < 0 || (uint32_t)ids[i] >= model->vocab_size)
@@ -23,8 +24,12 @@ static void check_ids(skd_model *model, const char *name, const int32_t *ids, si
 static void check_request(skd_model *model, const skd_request *request) {
   Trap *trap = &model->trap;
   if (!request->id_count) fail(trap, SKD_INVALID, "the prompt is empty");
-  check_ids(model, "the prompt", request->ids, request->id_count);
-  check_ids(model, "forced_ids", request->forced_ids, request->forced_count);
+  check_ids(model, "the prompt", request->ids, request->id_count, model->max_positions);
+  check_ids(model, "forced_ids", request->forced_ids, request->forced_count, model->max_positions);
+  check_ids(model, "suppressed_ids", request->suppressed_ids, request->suppressed_count,
+            model->vocab_size);
+  check_ids(model, "first_suppressed_ids", request->first_suppressed_ids,
+            request->first_suppressed_count, model->vocab_size);
   if (request->flags & ~(size_t)KNOWN_FLAGS)
     fail(trap, SKD_UNSUPPORTED, "the request has a flag that libskd %s lacks", skd_version());
   if (request->shared_count > request->id_count || request->stable_count > request->id_count)
@@ -86,6 +91,7 @@ void start_request(skd_session *session, const skd_request *given) {
   // First, so that if this request is refused, the next cannot take older audio for this one's.
   keep_samples(session, given->kept_samples);
   check_request(model, given);
+  start_chooser(model, &session->chooser, given);
   take_samples(session, given);
   copy_request(session, given);
   relax_costs(&model->costs);

@@ -72,6 +72,8 @@ typedef struct {
   size_t cache_bytes;
   // Default: one for each big core, up to 8. A GPU ignores it.
   size_t threads;
+  // The file that schemas need. Default: a bundle's own vocabulary.trie, if it has one.
+  const char *vocabulary_path;
 } skd_model_options;
 
 typedef struct {
@@ -109,7 +111,11 @@ enum {
   SKD_PREFILL_ONLY = 4,     // Make no token: only compute the prompt, for a later request to reuse.
   SKD_NO_REUSE = 8,         // Compute the whole prompt, whatever the caches hold.
   SKD_NO_SPECULATION = 16,  // Compute one token a step. The tokens are the same either way.
+  SKD_WITH_LOGPROBS = 32,   // Give each token's log-probability. This skips a two-stage head.
+  SKD_LOOSE_SCHEMA = 64,    // Do not refuse keywords that cannot be enforced: you will check them.
 };
+
+#define SKD_MOST_ALTERNATIVES 20
 
 typedef struct {
   size_t size;
@@ -143,6 +149,27 @@ typedef struct {
 
   // The threads for the prompt and the audio, which may use more well. Default: `threads`.
   size_t prefill_threads;
+
+  // For a language model: sampling, as docs/replies.md describes it. With all of these zero,
+  // decoding is greedy. The same seed and prompt give the same reply.
+  uint64_t seed;
+  float temperature, top_p, min_p;
+  float repetition_penalty, presence_penalty, frequency_penalty;
+  size_t top_k;
+  // Never chosen; and never chosen as the first token.
+  const int32_t *suppressed_ids;
+  size_t suppressed_count;
+  const int32_t *first_suppressed_ids;
+  size_t first_suppressed_count;
+  // With SKD_WITH_LOGPROBS: how many of the likeliest tokens to list beside each.
+  size_t alternative_count;
+
+  // A JSON Schema that the reply must satisfy, as UTF-8 text.
+  const char *schema;
+  // JSON that describes tool calls and reasoning; see docs/runner.md.
+  const char *reply_form;
+  // The start of such a reply, if the prompt ends with it.
+  const char *begun;
 } skd_request;
 
 typedef enum {
@@ -152,20 +179,29 @@ typedef enum {
 } skd_event_kind;
 
 typedef enum {
-  SKD_STOPPED = 1,    // The last token was a stop token.
+  SKD_STOPPED = 1,    // The last token was a stop token, or completed the schema.
   SKD_LENGTH = 2,     // The request's tokens have all been made.
   SKD_CANCELLED = 3,  // by skd_cancel
 } skd_finish;
 
 typedef struct {
+  int32_t token;
+  float logprob;
+} skd_alternative;
+
+typedef struct {
   size_t size;
   int32_t kind;         // an skd_event_kind
-  int32_t finish;       // an skd_finish, with SKD_END
-  int32_t token;        // with SKD_TOKEN: the id with the largest logit
+  int32_t finish;       // an skd_finish, with SKD_END and with a reply's last token
+  int32_t token;        // with SKD_TOKEN
   const float *logits;  // with SKD_TOKEN, if asked for: valid until the session's next call
   size_t position;      // how many ids the session's cache holds
   size_t cached_count;  // how many of the prompt's did not have to be computed
   size_t step_count;    // how many steps made its tokens: fewer than those, with speculation
+  // With SKD_WITH_LOGPROBS: the model's own, before any penalty, temperature or schema.
+  float logprob;
+  const skd_alternative *alternatives;  // likeliest first; valid as `logits` is
+  size_t alternative_count;
 } skd_event;
 
 // Begins a request, in place of any that the session has not finished. Its arrays are copied.

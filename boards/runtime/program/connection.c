@@ -19,12 +19,22 @@ typedef struct {
   uint32_t kind, session, request, size;
 } Header;
 
-// The ids follow, then the forced ids, then the samples.
+// Its arrays follow, in the order of their counts. A text's size counts its NUL; 0 is no text.
 typedef struct {
-  uint32_t flags, max_tokens, logit_rows, threads, prefill_threads, shared_count, stable_count,
-      disk_megabytes;
-  uint32_t kept_samples, id_count, forced_count, sample_count;
+  uint32_t flags, max_tokens, logit_rows, threads, prefill_threads, shared_count, stable_count;
+  uint32_t disk_megabytes, kept_samples, alternative_count, top_k, seed_low, seed_high;
+  float temperature, top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty;
+  uint32_t id_count, forced_count, suppressed_count, first_suppressed_count, sample_count;
+  uint32_t schema_size, reply_form_size, begun_size;
 } Start;
+
+typedef struct {
+  int32_t token;
+  uint32_t cached_count, finish, step_count;
+  float logprob;
+  uint32_t alternative_count;
+  skd_alternative alternatives[SKD_MOST_ALTERNATIVES];
+} Token;
 
 typedef struct {
   uint32_t number, request, logit_rows;
@@ -93,31 +103,68 @@ static skd_status open_slot(Connection *connection, uint32_t number, Slot **slot
   return SKD_OK;
 }
 
-static void start(Connection *connection, Header header) {
-  const Start *given = connection->body.items;
-  if (header.size < sizeof *given ||
-      header.size - sizeof *given !=
-          4 * ((uint64_t)given->id_count + given->forced_count + given->sample_count))
-    fail(&connection->trap, SKD_INVALID,
-         "protocol error: a request's counts do not match its size");
-  const int32_t *ids = (const int32_t *)(given + 1), *forced = ids + given->id_count;
+static _Noreturn void refuse_counts(Connection *connection) {
+  fail(&connection->trap, SKD_INVALID, "protocol error: a request's counts do not match its size");
+}
+
+static const void *take_bytes(Connection *connection, Bytes *body, uint64_t size) {
+  if (size > body->size) refuse_counts(connection);
+  *body = (Bytes){body->data + size, body->size - (size_t)size};
+  return body->data - size;
+}
+
+static const void *take_words(Connection *connection, Bytes *body, uint32_t count) {
+  return take_bytes(connection, body, 4 * (uint64_t)count);
+}
+
+static const char *take_text(Connection *connection, Bytes *body, uint32_t size) {
+  const char *text = take_bytes(connection, body, size);
+  if (size && strnlen(text, size) != size - 1) refuse_counts(connection);
+  return size ? text : NULL;
+}
+
+static skd_request read_request(Connection *connection, const Start *given, Bytes rest) {
   skd_request request = {
       .size = sizeof request,
-      .ids = ids,
       .id_count = given->id_count,
       .max_tokens = given->max_tokens,
       .flags = given->flags | (given->logit_rows ? SKD_WITH_LOGITS : 0),
-      .forced_ids = forced,
       .forced_count = given->forced_count,
       .threads = given->threads,
       .prefill_threads = given->prefill_threads,
       .shared_count = given->shared_count,
       .disk_megabytes = given->disk_megabytes,
       .stable_count = given->stable_count,
-      .samples = (const float *)(forced + given->forced_count),
       .sample_count = given->sample_count,
       .kept_samples = given->kept_samples,
+      .seed = (uint64_t)given->seed_high << 32 | given->seed_low,
+      .temperature = given->temperature,
+      .top_p = given->top_p,
+      .min_p = given->min_p,
+      .repetition_penalty = given->repetition_penalty,
+      .presence_penalty = given->presence_penalty,
+      .frequency_penalty = given->frequency_penalty,
+      .top_k = given->top_k,
+      .suppressed_count = given->suppressed_count,
+      .first_suppressed_count = given->first_suppressed_count,
+      .alternative_count = given->alternative_count,
   };
+  request.ids = take_words(connection, &rest, given->id_count);
+  request.forced_ids = take_words(connection, &rest, given->forced_count);
+  request.suppressed_ids = take_words(connection, &rest, given->suppressed_count);
+  request.first_suppressed_ids = take_words(connection, &rest, given->first_suppressed_count);
+  request.samples = take_words(connection, &rest, given->sample_count);
+  request.schema = take_text(connection, &rest, given->schema_size);
+  request.reply_form = take_text(connection, &rest, given->reply_form_size);
+  request.begun = take_text(connection, &rest, given->begun_size);
+  if (rest.size) refuse_counts(connection);
+  return request;
+}
+
+static void start(Connection *connection, Header header) {
+  Bytes body = {connection->body.items, header.size};
+  const Start *given = take_bytes(connection, &body, sizeof *given);
+  skd_request request = read_request(connection, given, body);
   Slot *slot;
   skd_error error = {.size = sizeof error};
   skd_status status = open_slot(connection, header.session, &slot, &error);
@@ -160,6 +207,23 @@ static bool take_message(Connection *connection) {
   return true;
 }
 
+static void send_token(Connection *connection, Slot *slot, const skd_event *event) {
+  Token token = {event->token,
+                 (uint32_t)event->cached_count,
+                 (uint32_t)event->finish,
+                 (uint32_t)event->step_count,
+                 event->logprob,
+                 .alternative_count = (uint32_t)event->alternative_count};
+  for (size_t i = 0; i < event->alternative_count; i++)
+    token.alternatives[i] = event->alternatives[i];
+  Bytes used = {(const uint8_t *)&token,
+                offsetof(Token, alternatives) + event->alternative_count * sizeof(skd_alternative)};
+  Bytes logits = {(const uint8_t *)event->logits,
+                  slot->logit_rows ? connection->vocab_size * sizeof(float) : 0};
+  slot->logit_rows -= slot->logit_rows > 0;
+  send_message(connection, (Header){TOKEN, slot->number, slot->request, 0}, used, logits);
+}
+
 static void advance(Connection *connection, Slot *slot) {
   skd_event event = {.size = sizeof event};
   skd_error error = {.size = sizeof error};
@@ -167,16 +231,12 @@ static void advance(Connection *connection, Slot *slot) {
   slot->is_running = status == SKD_OK && event.kind != SKD_END;
   if (status != SKD_OK) {
     send_failure(connection, slot->number, slot->request, status, error.message);
-  } else if (event.kind != SKD_PROGRESS) {
-    bool is_token = event.kind == SKD_TOKEN;
-    int32_t words[] = {is_token ? event.token : event.finish, (int32_t)event.cached_count};
-    Bytes logits = {(const uint8_t *)event.logits, 0};
-    if (is_token && slot->logit_rows) {
-      slot->logit_rows--;
-      logits.size = connection->vocab_size * sizeof(float);
-    }
-    send_message(connection, (Header){is_token ? TOKEN : END, slot->number, slot->request, 0},
-                 BYTES_OF(words), logits);
+  } else if (event.kind == SKD_TOKEN) {
+    send_token(connection, slot, &event);
+  } else if (event.kind == SKD_END) {
+    int32_t words[] = {event.finish, (int32_t)event.cached_count};
+    send_message(connection, (Header){END, slot->number, slot->request, 0}, BYTES_OF(words),
+                 (Bytes){0});
   }
 }
 
@@ -211,8 +271,9 @@ static uint32_t number_option(Connection *connection, const char *name) {
 }
 
 static void check_options(Connection *connection) {
-  static const char *const known[] = {"--protocol=",  "--steps=",     "--model=",   "--weights=",
-                                      "--cache-dir=", "--cache-key=", "--cache-mb="};
+  static const char *const known[] = {
+      "--protocol=",  "--steps=",     "--model=",    "--weights=",
+      "--cache-dir=", "--cache-key=", "--cache-mb=", "--vocabulary="};
   uint32_t protocol = number_option(connection, "--protocol=");
   if (protocol != PROTOCOL_VERSION)
     fail(&connection->trap, SKD_UNSUPPORTED,
@@ -232,6 +293,7 @@ static void open_named_model(Connection *connection) {
   skd_model_options options = {
       .size = sizeof options,
       .weights_path = option(connection, "--weights="),
+      .vocabulary_path = option(connection, "--vocabulary="),
       .cache_dir = option(connection, "--cache-dir="),
       .cache_key = option(connection, "--cache-key="),
       .cache_bytes = smaller(number_option(connection, "--cache-mb="), SIZE_MAX >> 20) << 20,

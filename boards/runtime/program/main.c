@@ -5,6 +5,7 @@
 
 static const char usage[] =
     "skd connect --protocol=1 --model=BUNDLE|FILE.vmfb [--weights=FILE.irpa] [--steps=VERSION]\n"
+    "            [--vocabulary=FILE.trie]\n"
     "            [--cache-dir=DIR] [--cache-key=TEXT] [--cache-mb=N]\n"
     "serves skdeploy's requests on stdin and stdout.\n\n"
     "With no command, it runs one function of a module, and takes these of iree-run-module's "

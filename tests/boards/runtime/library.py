@@ -6,7 +6,7 @@ import os
 import subprocess
 import tempfile
 from contextlib import contextmanager
-from ctypes import POINTER, byref, c_char, c_char_p, c_float, c_int32, c_size_t, c_void_p
+from ctypes import POINTER, byref, c_char, c_char_p, c_float, c_int32, c_size_t, c_uint64, c_void_p
 from pathlib import Path
 
 import numpy as np
@@ -84,7 +84,9 @@ def _structure(*groups):
 
 Error = _structure((c_char * 512, "message"))
 Options = _structure(
-    (c_char_p, "weights_path cache_dir cache_key"), (c_size_t, "cache_bytes threads")
+    (c_char_p, "weights_path cache_dir cache_key"),
+    (c_size_t, "cache_bytes threads"),
+    (c_char_p, "vocabulary_path"),
 )
 Info = _structure((c_size_t, "vocab_size max_positions max_samples step_version cache_bytes"))
 Request = _structure(
@@ -94,11 +96,22 @@ Request = _structure(
     (c_size_t, "forced_count threads shared_count disk_megabytes stable_count"),
     (POINTER(c_float), "samples"),
     (c_size_t, "sample_count kept_samples prefill_threads"),
+    (c_uint64, "seed"),
+    (c_float, "temperature top_p min_p repetition_penalty presence_penalty frequency_penalty"),
+    (c_size_t, "top_k"),
+    (POINTER(c_int32), "suppressed_ids"),
+    (c_size_t, "suppressed_count"),
+    (POINTER(c_int32), "first_suppressed_ids"),
+    (c_size_t, "first_suppressed_count alternative_count"),
+    (c_char_p, "schema reply_form begun"),
 )
 Event = _structure(
     (c_int32, "kind finish token"),
     (POINTER(c_float), "logits"),
     (c_size_t, "position cached_count step_count"),
+    (c_float, "logprob"),
+    (c_void_p, "alternatives"),
+    (c_size_t, "alternative_count"),
 )
 
 

@@ -32,6 +32,7 @@ FIELDS = (
     "disk_mb",
     "kept",
 )
+SAMPLING_WORDS = 10
 EDGES = [0, 1, 2, 3, 64, 371, 2047, 2048, 2**24, 2**30, 2**31 - 1, 2**31, 2**32 - 1]
 
 
@@ -41,7 +42,8 @@ def message(kind, session, request, body=b""):
 
 def start(session, request, ids, forced=(), samples=(), **fields):
     words = [*(dict.fromkeys(FIELDS, 0) | {"threads": 1} | fields).values()]
-    words += [len(ids), len(forced), len(samples), *ids, *forced]
+    words += [0] * SAMPLING_WORDS
+    words += [len(ids), len(forced), 0, 0, len(samples), 0, 0, 0, *ids, *forced]
     body = struct.pack(f"<{len(words)}I{len(samples)}f", *words, *samples)
     return message(START, session, request, body)
 

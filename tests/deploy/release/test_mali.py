@@ -6,9 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from skdeploy.deploy import SkdeployError, build, connect, doctor, generate, push
-from tests.support import checkpoints
-from tests.support.bundles import tiny_bundle
+from skdeploy.deploy import SkdeployError, connect, doctor, generate, push
+from tests.support.bundles import smollm2_bundle, tiny_bundle
 from tests.support.command import skdeploy
 from tests.support.mali import NAME, failing, logged, mali
 
@@ -39,7 +38,7 @@ def bundle():
 def test_smollm2_streams_the_hosts_tokens_after_the_three_bare_commands(board, tmp_path):
     # The answer has no near tie, which the two targets' roundings could settle differently.
     prompt, count = "What is the capital of France?", 6
-    with connect(build(checkpoints.SMOLLM2, output=tmp_path / "host")) as host:
+    with connect(smollm2_bundle()) as host:
         expected = generate(host, prompt, max_tokens=count)
     assert expected.text == "The capital of France is Paris"
 

@@ -151,11 +151,14 @@ def test_tool_markers_survive_though_special(load):
     assert "".join(streamed(tokenizer, tokenizer.encode(text + "<end_of_turn>"))) == text
 
 
-def test_tools_that_the_model_would_never_see_are_refused(load):
-    with pytest.raises(SkdeployError, match="ignores tools"):
-        load("smollm2").ids("hi", tools=TOOLS)
+def test_a_template_without_tools_gets_our_prompt_unless_the_user_wrote_one(load):
+    prompter = load("smollm2")
+    text = prompter.tokenizer.decode(prompter.ids("hi", system="Be kind.", tools=TOOLS))
+    assert "Be kind.\n\nYou can call these functions:" in text and '"set_light"' in text
+    formats = [load(name).call_format(TOOLS).name for name in ("function_gemma", "qwen2", "llama3")]
+    assert formats == ["FunctionGemma", "Hermes, Qwen", "Llama 3"]
     system = "You can call set_light and get_time."
-    assert load("smollm2").ids("hi", system=system, tools=TOOLS)
+    assert prompter.ids("hi", system=system, tools=TOOLS) == prompter.ids("hi", system=system)
 
 
 @pytest.mark.parametrize(

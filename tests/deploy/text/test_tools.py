@@ -2,17 +2,27 @@
 
 import json
 import random
+from itertools import pairwise
 
 import pytest
 
 from skdeploy.deploy.text.prompt import Prompter
-from skdeploy.deploy.text.tool_calls import ParsedReply, ToolCall, parse_reply, settled_length
+from skdeploy.deploy.text.streaming import SettledText
+from skdeploy.deploy.text.tool_calls import ToolCall, parse_reply
 from skdeploy.deploy.text.tools import load_tools
 from skdeploy.export.errors import SkdeployError
 from tests.support import text_cases
 from tests.support.text_cases import TOOLS
 
 NAMES = ["set_light", "get_time"]
+OFFERED = [{"function": {"name": name}} for name in NAMES]
+PROPERTIES = {"room": {"type": "STRING", "required": True}, "on": {"type": "bool"}}
+TYPED = [
+    {"function": {"name": "set_light", "parameters": {"type": "dict", "properties": PROPERTIES}}},
+    OFFERED[1],
+]
+ARGUMENTS = '{"room": "hall", "on": true}'
+CALL = f'{{"name": "set_light", "arguments": {ARGUMENTS}}}'
 
 
 def gemma(body):
@@ -41,7 +51,7 @@ def tagged(body):
     ],
 )
 def test_a_call_is_parsed(reply, arguments):
-    parsed = parse_reply(reply, NAMES)
+    parsed = parse_reply(reply, OFFERED)
     assert (parsed.text, parsed.malformed) == ("", ())
     assert parsed.calls == (ToolCall("set_light", arguments),)
 
@@ -50,14 +60,21 @@ def test_a_call_is_parsed(reply, arguments):
     ("reply", "reason"),
     [
         ("<start_function_call>call:set_light{a:<escape>cut", "does not end"),
-        (gemma("set_light{}"), "call:"),
         (gemma("call:set_light{a:kitchen}"), "expected a value"),
         (gemma("call:set_light{a:1 b:2}"), "expected `,`"),
         (gemma("call:set_light{a:007}"), "expected `,`"),
         (gemma("call:set_light{}}"), "follows"),
         (gemma("call:open_door{}"), "no tool called 'open_door'"),
         pytest.param(gemma("call:set_light{a:" + "[" * 5000), "recursion", id="deep"),
-        (tagged("{'name': 'set_light'}"), "double quotes"),
+        (tagged("{name: set_light}"), "double quotes"),
+        ("[set_light('hall')]", "has no name"),
+        ("[set_light(room=open('/x'))]", "not a plain value"),
+        ("I will call set_light(room='hall') now.", "not a call alone"),
+        (f"Sure: {CALL}", "not a call alone"),
+        ("Action: set_light\nAction Input: hall", "not a call alone"),
+        ('{"set_light": {"room": "hall"}}', "with a name"),
+        ("<function=set_light><parameter=room>hall</function>", "whole tag"),
+        (tagged(""), "empty"),
         (tagged('{"name": "set_light", "arguments": [1]}'), "not an object"),
         (tagged('{"name": "set_light", "room": "hall"}'), "expected `arguments`"),
         (tagged('{"name": "set_light", "arguments": {"a": NaN}}'), "JSON"),
@@ -65,7 +82,7 @@ def test_a_call_is_parsed(reply, arguments):
     ],
 )
 def test_a_malformed_call_comes_back_as_flagged_text(reply, reason):
-    parsed = parse_reply(reply, NAMES)
+    parsed = parse_reply(reply, OFFERED)
     assert (parsed.text, parsed.calls) == (reply, ())
     assert [call.text for call in parsed.malformed] == [reply]
     assert reason in parsed.malformed[0].reason
@@ -73,22 +90,70 @@ def test_a_malformed_call_comes_back_as_flagged_text(reply, reason):
 
 def test_good_calls_survive_beside_text_and_a_bad_one():
     good, bad = tagged('{"name": "get_time", "arguments": {}}'), "<tool_call>oops"
-    parsed = parse_reply(f"Sure. {good}\n{good}\n{bad}{good}", NAMES)
+    parsed = parse_reply(f"Sure. {good}\n{good}\n{bad}{good}", OFFERED)
     assert parsed.calls == (ToolCall("get_time", {}),) * 3
     assert parsed.text == f"Sure. {bad}"
 
 
-def test_a_call_drafted_while_reasoning_is_only_text():
-    draft = "<think>\nPerhaps " + tagged('{"name": "set_light"}') + ", in <tool_call> tags."
-    assert parse_reply(draft, NAMES) == ParsedReply(draft)
-    assert settled_length(draft) == len(draft)
-    text = draft + " No.</think>\n\n"
-    reply = text + tagged('{"name": "get_time"}')
-    assert parse_reply(reply, NAMES) == ParsedReply(text, (ToolCall("get_time", {}),))
+def streamed(reply, cuts, awaited=None):
+    settled = SettledText(NAMES, awaited)
+    return "".join(settled.add(reply[a:b]) for a, b in pairwise([0, *sorted(cuts), len(reply)]))
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        CALL,
+        f"```json\n{CALL}\n```",
+        f" [{CALL}]\n",
+        tagged(f"{{{CALL}}}"),
+        tagged(f"{{{CALL}"),
+        tagged("{'name': 'set_light', 'arguments': {'room': 'hall', 'on': True}}"),
+        tagged(
+            "<function=set_light>\n<parameter=room>\nhall\n</parameter>\n<parameter=on>\ntrue\n</parameter>\n</function>"
+        ),
+        tagged(
+            "set_light\n<arg_key>room</arg_key><arg_value>hall</arg_value><arg_key>on</arg_key><arg_value>true</arg_value>"
+        ),
+        '<function name="set_light"><param name="room">hall</param><param name="on">True</param></function>',
+        f"<function=set_light>{ARGUMENTS}</function>",
+        f"[TOOL_CALLS][{CALL}]",
+        f"[TOOL_CALLS]set_light[ARGS]{ARGUMENTS}",
+        f"<|tool_call|>[{CALL}]",
+        '[set_light(room="hall", on=True)]',
+        "set_light(room='hall', on=true)",
+        '<|tool_call_start|>[set_light(room="hall", on=True)]<|tool_call_end|>',
+        '```tool_code\nprint(default_api.set_light(room="hall", on=True))\n```',
+        gemma("call set_light{on:true,room:<escape>hall<escape>}"),
+        '{"name": "set_light", "parameters": {"room": "hall", "on": "true"}}',
+        f'{{"tool_calls": [{{"id": "1", "type": "function", "function": {CALL}}}]}}',
+        f'{{"action": "set_light", "action_input": {ARGUMENTS}}}',
+    ],
+)
+def test_every_form_gives_the_call_and_none_does_inside_reasoning(reply):
+    for before, awaited in [("", None), ("<think>No.</think>", None), ("No.</think>", "</think>")]:
+        parsed = parse_reply(before + reply, TYPED, awaited)
+        assert parsed.calls == (ToolCall("set_light", {"room": "hall", "on": True}),)
+        assert (parsed.text, parsed.malformed, parsed.answer) == (before, (), "")
+        assert streamed(before + reply, range(len(before + reply)), awaited) == before
+    for before, awaited in [("<think>", None), ("Hm. <think>", None), ("", "</think>"), ("", None)]:
+        text = f"{before}{reply} is wrong.</think>\n\nIt is on."
+        parsed = parse_reply(text, TYPED, awaited)
+        assert (parsed.text, parsed.calls, parsed.malformed) == (text, (), ())
+        assert parsed.reasoning.endswith("is wrong.") and parsed.answer.endswith("It is on.")
+
+
+def test_arguments_are_checked_against_their_schema():
+    [fault] = parse_reply(
+        tagged('{"name": "set_light", "arguments": {"on": "maybe"}}'), TYPED
+    ).malformed
+    assert fault.reason == "on: 'maybe' is not of type 'boolean'"
+    first, second = parse_reply(f'[{CALL}, {{"name": "get_time"}}]', TYPED).calls
+    assert first.id != second.id
 
 
 def test_ordinary_json_is_not_a_call():
-    parsed = parse_reply('{"name": "Ada", "born": 1815}', NAMES)
+    parsed = parse_reply('{"name": "Ada", "born": 1815}', OFFERED)
     assert (parsed.calls, parsed.malformed) == ((), ())
 
 
@@ -108,7 +173,7 @@ def test_what_a_template_writes_is_parsed_back(name, tmp_path):
         call = {"name": "set_light", "arguments": {"a": random_value(seeded, 3)}}
         message = {"role": "assistant", "content": "", "tool_calls": [{"function": call}]}
         text = prompter.tokenizer.decode(prompter.conversation_ids([message]))
-        assert parse_reply(text, NAMES).calls == (ToolCall(**call),)
+        assert parse_reply(text, OFFERED).calls == (ToolCall(**call),)
 
 
 def test_streamed_text_is_never_taken_back():
@@ -117,9 +182,10 @@ def test_streamed_text_is_never_taken_back():
     parts += ['{"name": "get_time", "parameters": {}}', "<think>", "</think>"]
     for _ in range(300):
         reply = "".join(seeded.choices(parts, k=4))
-        lengths = [settled_length(reply[:end]) for end in range(len(reply) + 1)]
-        assert lengths == sorted(lengths)
-        assert parse_reply(reply, NAMES).text.startswith(reply[: lengths[-1]])
+        shown = streamed(reply, range(len(reply)))
+        assert parse_reply(reply, OFFERED).text.startswith(shown)
+        assert streamed(reply, seeded.choices(range(len(reply)), k=2)) == shown
+    assert streamed("Hi <b>, [a] `b`", range(15)) == "Hi <b>, [a] `b`"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -1,0 +1,81 @@
+"""From a conversation and its options to all that a reply needs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+from ...export.errors import SkdeployError
+from ..bundles.bundle import Bundle
+from ..device.deployment import Deployment
+from ..device.runtime import Reuse, Rules
+from ..text.call_formats import REASONING
+from ..text.prompt import Prompter, common_length
+from ..text.template import Message
+from ..text.tool_calls import open_reasoning
+from ..text.tools import Tool
+from .options import Options, rules_for, with_model_defaults
+
+_WORTH_SHARING = 16
+"""Fewer tokens than this are computed about as soon as their file is read."""
+
+
+@dataclass(frozen=True)
+class Question:
+    ids: list[int]
+    tools: Sequence[Tool]
+    options: Options
+    rules: Rules
+    awaited: str | None
+    """The closer of reasoning that the prompt has opened."""
+    warnings: list[str]
+
+
+@lru_cache(maxsize=2)
+def _load_prompter(folder: Path, bundle_id: str) -> Prompter:
+    """The id tells a bundle from one that was built later in the same folder."""
+    return Prompter(folder)
+
+
+def prompter_of(bundle: Bundle) -> Prompter:
+    if bundle.manifest.kind != "language":
+        advice = " Give it a recording with --audio." if bundle.manifest.kind == "speech" else ""
+        raise SkdeployError(
+            f"{bundle.folder} is a {bundle.manifest.kind} bundle, which takes no text.{advice}"
+        )
+    return _load_prompter(bundle.folder, bundle.id)
+
+
+def reuse_for(ids: Sequence[int], opening: Sequence[int], prefix_cache_mb: int) -> Reuse:
+    """Lets a prompt use the caches, and keeps that of its opening (system prompt and tools)."""
+    shared = common_length(opening, ids)
+    return Reuse(shared if shared >= _WORTH_SHARING else 0, max(prefix_cache_mb, 0))
+
+
+def leading_system(messages: Sequence[Message]) -> list[Message]:
+    turns = (n for n, x in enumerate(messages) if x["role"] not in ("system", "developer"))
+    return list(messages[: next(turns, len(messages))])
+
+
+def offered(tools: Sequence[Tool], options: Options) -> Sequence[Tool]:
+    return () if options.tool_choice == "none" else tools
+
+
+def ask(
+    deployment: Deployment, text: str, ids: list[int], tools: Sequence[Tool], options: Options
+) -> Question:
+    """`text` is the prompt without `options.begin`, and `ids` are with it."""
+    bundle, prompter = deployment.bundle, prompter_of(deployment.bundle)
+    # Only its very end counts: a user may write such a tag too.
+    is_open = text.rstrip().endswith(tuple(REASONING))
+    awaited = open_reasoning(text.rstrip()[-32:]) if is_open else None
+    rules, warnings = with_model_defaults(
+        rules_for(options, prompter, tools, awaited),
+        options,
+        bundle.folder,
+        bundle.manifest.vocab_size,
+        can_apply=deployment.is_resident,
+    )
+    unread = [name for name in options.arguments if not prompter.template.mentions(name)]
+    warnings += [f"The model's chat template does not read {name}." for name in unread]
+    return Question(ids, tools, options, rules, awaited, warnings)
