@@ -16,8 +16,9 @@ NEEDED_FLAGS = -std=c11 -D_GNU_SOURCE -D_FILE_OFFSET_BITS=64 -Wall -Wextra -pthr
 LIBS = -pthread -ldl -lm
 
 HEADERS = $(wildcard *.h */*.h */*/*.h)
-PROGRAM = $(patsubst %.c,$(BUILD)/%.o,$(sort $(wildcard program/*.c)))
-LIBRARY = $(patsubst %.c,$(BUILD)/%.o,$(sort $(wildcard *.c engine/*.c text/*.c vm/*.c hal/*.c hal/*/*.c os/*.c)))
+SOURCES = $(sort $(wildcard *.c */*.c */*/*.c))
+PROGRAM = $(patsubst %.c,$(BUILD)/%.o,$(filter program/%,$(SOURCES)))
+LIBRARY = $(patsubst %.c,$(BUILD)/%.o,$(filter-out program/%,$(SOURCES)))
 
 all: $(BUILD)/skd $(BUILD)/libskd.a $(BUILD)/$(SONAME)
 

@@ -1,4 +1,6 @@
 // The functions of skd.h. Each takes the model's lock, and turns a failure into a status.
+#include "engine/api.h"
+
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -7,30 +9,25 @@
 
 const char *skd_version(void) { return "0.1.0"; }
 
-static skd_status describe_failure(skd_error *error, skd_status status, const char *message) {
+skd_status describe_failure(skd_error *error, skd_status status, const char *message) {
   size_t start = offsetof(skd_error, message);
   if (error && error->size > start)
     snprintf(error->message, smaller(error->size - start, sizeof error->message), "%s", message);
   return status;
 }
 
-static skd_status refuse_null(skd_error *error) {
+skd_status refuse_null(skd_error *error) {
   return describe_failure(error, SKD_INVALID, "an argument is NULL");
 }
 
-// A structure is no smaller than in the first release, which ended with `last`.
-#define FIRST_SIZE(type, last) (offsetof(type, last) + sizeof(((type *)0)->last))
-
-static size_t size_of_struct(Trap *trap, const void *given, size_t first_size) {
+size_t size_of_struct(Trap *trap, const void *given, size_t first_size) {
   size_t size = *(const size_t *)given;
   if (size < first_size || size > 4096)
     fail(trap, SKD_INVALID, "a structure's size is not set to its sizeof");
   return size;
 }
 
-// Fields that the caller's version lacks stay zero. Those that ours lacks must be zero.
-static void read_struct(Trap *trap, void *ours, size_t our_size, const void *given,
-                        size_t first_size) {
+void read_struct(Trap *trap, void *ours, size_t our_size, const void *given, size_t first_size) {
   size_t size = size_of_struct(trap, given, first_size);
   for (size_t i = our_size; i < size; i++)
     if (((const uint8_t *)given)[i])
@@ -38,7 +35,7 @@ static void read_struct(Trap *trap, void *ours, size_t our_size, const void *giv
   memcpy(ours, given, smaller(size, our_size));
 }
 
-static void write_struct(void *given, const void *ours, size_t our_size) {
+void write_struct(void *given, const void *ours, size_t our_size) {
   size_t size = *(size_t *)given;
   memset(given, 0, size);
   memcpy(given, ours, smaller(size, our_size));

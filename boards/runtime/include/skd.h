@@ -1,6 +1,9 @@
 // libskd runs a skdeploy bundle inside your program. examples/stream_ids.c shows it in use.
 //
-//   skd_model_open, skd_session_open, then for each request skd_start and skd_next until SKD_END.
+//   Text:  skd_model_open, skd_session_open, then for each request skd_start_text or
+//          skd_start_chat, and skd_next until SKD_END. skd_start takes token ids instead.
+//   Audio: skd_model_open, skd_listener_open, then skd_listener_next until SKD_END, and
+//          skd_listener_feed whenever it says SKD_NEEDS_AUDIO.
 //
 // The library has no global state. It never prints, exits, handles a signal or changes the CPU
 // affinity of a thread of yours. A bundle holds machine code, so open only those that you trust.
@@ -176,10 +179,14 @@ typedef enum {
   SKD_PROGRESS = 1,  // Part of the prompt or the audio has been taken in.
   SKD_TOKEN = 2,
   SKD_END = 3,
+  SKD_TOOL_CALL = 4,    // After a reply's last token: one for each call that passed its checks.
+  SKD_NEEDS_AUDIO = 5,  // A listener has done all that it can with what it was fed.
+  SKD_PARTIAL = 6,      // A guess at the speech so far, which later events replace.
+  SKD_SEGMENT = 7,      // The final text of the speech between two pauses.
 } skd_event_kind;
 
 typedef enum {
-  SKD_STOPPED = 1,    // The last token was a stop token, or completed the schema.
+  SKD_STOPPED = 1,    // The last token was a stop token, or completed a schema or stop string.
   SKD_LENGTH = 2,     // The request's tokens have all been made.
   SKD_CANCELLED = 3,  // by skd_cancel
 } skd_finish;
@@ -202,10 +209,40 @@ typedef struct {
   float logprob;
   const skd_alternative *alternatives;  // likeliest first; valid as `logits` is
   size_t alternative_count;
+
+  // skd_start leaves the rest zero. Strings are UTF-8, end with a NUL, and are valid as `logits`
+  // is.
+
+  // With SKD_TOKEN: what it adds to the reply. That is whole characters, and never a part of a
+  // stop string or a tool call, so it may be empty. With SKD_END: the whole reply or transcript.
+  const char *text;
+  size_t text_size;  // A model can write a NUL of its own.
+  // The event as `skd run --stream --json` prints it. With SKD_END that is the whole result.
+  const char *result;
+  size_t is_reasoning;  // with SKD_TOKEN: 1 inside the model's reasoning, tags included
+  // With SKD_TOOL_CALL. The arguments are a JSON object that satisfies the tool's schema.
+  const char *call_id, *call_name, *call_arguments;
+  size_t prompt_count;    // how many ids the prompt has
+  size_t dropped_count;   // how many messages "drop_oldest" left out, after the system's
+  double start_s, end_s;  // with SKD_SEGMENT: where it is in the audio
 } skd_event;
 
 // Begins a request, in place of any that the session has not finished. Its arrays are copied.
 SKD_API skd_status skd_start(skd_session *session, const skd_request *request, skd_error *error);
+
+// Begins a reply to a conversation. `request` is the JSON of OpenAI's chat completion request:
+//
+//   {"messages": [{"role": "user", "content": "Turn the light on"}], "tools": [...], "seed": 1}
+//
+// docs/library.md lists its keys. Null means absent, and unknown keys are ignored. Decoding is
+// greedy unless a key says otherwise. A prompt that leaves no room for a reply is SKD_TOO_LONG.
+// A bundle whose tokenizer or template the board cannot follow exactly is SKD_UNSUPPORTED.
+SKD_API skd_status skd_start_chat(skd_session *session, const char *request, skd_error *error);
+
+// Begins a reply to one user turn. With "raw", or if the model has no chat template, it continues
+// the text instead. `options` is NULL, or JSON with the keys of skd_start_chat but "messages".
+SKD_API skd_status skd_start_text(skd_session *session, const char *prompt, const char *options,
+                                  skd_error *error);
 
 // Computes one step on the calling thread and the model's own, and gives its event. SKD_END or an
 // error ends the request; the session can then start another.
@@ -215,6 +252,33 @@ SKD_API skd_status skd_next(skd_session *session, skd_event *event, skd_error *e
 // after the current kernel on a CPU, and after the current submission on a GPU. You may call this
 // from any thread or signal handler, for as long as the session is open.
 SKD_API void skd_cancel(skd_session *session);
+
+// Listeners
+
+// A listener transcribes one stream of audio, of any length, with a speech model. It belongs to one
+// thread at a time, except for skd_listener_cancel. Close it before its model.
+typedef struct skd_listener skd_listener;
+
+typedef struct {
+  size_t size;
+  size_t sample_rate;    // Default: 16000.
+  const char *language;  // For Whisper: a code such as "de". Default: detect it.
+  size_t partials;       // 1 asks for SKD_PARTIAL, which only a streaming model gives.
+  size_t max_tokens;     // for each segment. Default: as many as speech of its length can have.
+  size_t threads;        // Default: the model's.
+} skd_listener_options;
+
+// `options` may be NULL.
+SKD_API skd_status skd_listener_open(skd_model *model, const skd_listener_options *options,
+                                     skd_listener **listener, skd_error *error);
+// Copies mono samples, and computes nothing. A count of 0 ends the audio.
+SKD_API skd_status skd_listener_feed(skd_listener *listener, const int16_t *samples, size_t count,
+                                     skd_error *error);
+// Computes one step, and gives its event. SKD_END comes once the audio has ended.
+SKD_API skd_status skd_listener_next(skd_listener *listener, skd_event *event, skd_error *error);
+// Makes SKD_END come soon. You may call this from any thread or signal handler.
+SKD_API void skd_listener_cancel(skd_listener *listener);
+SKD_API void skd_listener_close(skd_listener *listener);  // NULL is ignored.
 
 #ifdef __cplusplus
 }
