@@ -1,0 +1,26 @@
+// Finds the bundles that belong to this program: the live releases of the folder that `push` put
+// it in, or else those that `pack` laid out in ../share/skdeploy.
+#pragma once
+
+#include "text/json.h"
+
+typedef struct {
+  const char *folder;  // for skd_model_open; NULL if there is no bundle of the kind
+  // The release's own copy of skd, and its entry in the index. NULL if this program is to run it.
+  const char *runner;
+  const Json *runner_entry;
+} Installed;
+
+// `kind` is "language" or "speech". For a release, this also gives $SKD_CACHE_DIR its default.
+Installed find_installed(Trap *trap, Arena *arena, const char *kind);
+
+// Returns the folder of the bundle of this kind, or fails with advice.
+//
+// A release runs with the runtime that it was pushed with. If that is another program, it replaces
+// this one, as `skd COMMAND --bundle FOLDER ARGUMENTS...`. So call this before reading any input.
+const char *find_bundle(Trap *trap, Arena *arena, const char *kind, const char *command, int count,
+                        char **arguments);
+
+// Replaces this process as find_bundle does, or else fails.
+_Noreturn void hand_over(Trap *trap, Arena *arena, Installed installed, const char *command,
+                         int count, char **arguments);
