@@ -94,8 +94,10 @@ static void enter(Matcher *matcher, Place *place, NodeId start, Locals locals, u
     } else if (node->kind >= NODE_COUNT) {
       if (passes(node, &at.locals)) visit_later(matcher, node->next, at.locals);
     } else {
-      Path path = {
-          at.node, {node->kind == NODE_CHARACTER ? matched : 0}, at.locals, .numeral = {{0}}};
+      Path path = {at.node,
+                   {node->kind == NODE_CHARACTER ? matched : 0},
+                   at.locals,
+                   .numeral = (Numeral){0}};
       keep_path(matcher, place, &path);
     }
   }

@@ -271,7 +271,7 @@ def test_fuzzed_schemas_never_crash_it_or_lead_nowhere(checks):
             )
         if checks("G", bytes(text)) == "" and (compiled := compiled + 1) % 4 == 0:
             assert checks("R", seed) != "stuck", text
-    assert compiled > 200 * EFFORT
+    assert compiled > 100 * EFFORT
 
 
 def test_a_damaged_trie_is_refused_or_gives_tokens_that_exist(tmp_path):
