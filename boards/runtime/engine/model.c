@@ -1,8 +1,7 @@
 // Opens a bundle, and reads the description that its module carries.
 #include "engine/model.h"
 
-#include <unistd.h>
-
+#include "engine/bundle_files.h"
 #include "os/pages.h"
 #include "os/threads.h"
 
@@ -130,7 +129,7 @@ static void read_description(skd_model *model) {
 // The manifest holds the SHA-256 of every file.
 static uint64_t hash_manifest(skd_model *model, const char *folder) {
   Bytes manifest =
-      map_file(&model->trap, keep_text(&model->trap, &model->vm.arena, "%s/manifest.json", folder));
+      map_file(&model->trap, bundle_file(&model->trap, &model->vm.arena, folder, MANIFEST));
   uint64_t hash = add_to_hash(NO_HASH, manifest.data, manifest.size);
   unmap(manifest);
   return hash;
@@ -152,11 +151,10 @@ void open_model(skd_model *model, const char *path, const skd_model_options *opt
   bool is_bundle = !extension || strcmp(extension, ".vmfb") != 0;
   if (is_bundle) {
     model->identity = hash_manifest(model, path);
-    const char *own = keep_text(trap, &vm->arena, "%s/model.irpa", path);
-    if (!weights && access(own, F_OK) == 0) weights = own;
-    own = keep_text(trap, &vm->arena, "%s/vocabulary.trie", path);
-    if (!vocabulary && access(own, F_OK) == 0) vocabulary = own;
-    path = keep_text(trap, &vm->arena, "%s/model.vmfb", path);
+    if (!weights) weights = bundle_file(trap, &vm->arena, path, "model.irpa");
+    if (!vocabulary) vocabulary = bundle_file(trap, &vm->arena, path, "vocabulary.trie");
+    path = bundle_file(trap, &vm->arena, path, "model.vmfb");
+    if (!path) damaged(trap, "it lists no module");
   }
   if (vocabulary) vocabulary = keep_text(trap, &vm->arena, "%s", vocabulary);
   if (weights) open_parameters(vm, bytes_of("model"), weights);

@@ -261,11 +261,13 @@ typedef struct skd_listener skd_listener;
 
 typedef struct {
   size_t size;
-  size_t sample_rate;    // Default: 16000.
-  const char *language;  // For Whisper: a code such as "de". Default: detect it.
+  size_t sample_rate;    // From 1000 to 768000. Default: 16000.
+  const char *language;  // For Whisper: a code, locale or English name. Default: detect it.
   size_t partials;       // 1 asks for SKD_PARTIAL, which only a streaming model gives.
   size_t max_tokens;     // for each segment. Default: as many as speech of its length can have.
   size_t threads;        // Default: the model's.
+  size_t is_recording;   // 1 cuts as for a file, into fewer segments. Default: at each pause.
+  size_t keeps_result;   // 1 gives SKD_END its `text` and `result`, which grow with the audio.
 } skd_listener_options;
 
 // `options` may be NULL.
@@ -274,7 +276,11 @@ SKD_API skd_status skd_listener_open(skd_model *model, const skd_listener_option
 // Copies mono samples, and computes nothing. A count of 0 ends the audio.
 SKD_API skd_status skd_listener_feed(skd_listener *listener, const int16_t *samples, size_t count,
                                      skd_error *error);
-// Computes one step, and gives its event. SKD_END comes once the audio has ended.
+// The same, for samples from -1 to 1.
+SKD_API skd_status skd_listener_feed_floats(skd_listener *listener, const float *samples,
+                                            size_t count, skd_error *error);
+// Computes one step, and gives its event. SKD_END comes once the audio has ended. After an error,
+// the listener can only be closed.
 SKD_API skd_status skd_listener_next(skd_listener *listener, skd_event *event, skd_error *error);
 // Makes SKD_END come soon. You may call this from any thread or signal handler.
 SKD_API void skd_listener_cancel(skd_listener *listener);
