@@ -5,8 +5,10 @@
 
 // A view of a mapped template.table, which must outlive it. Threads may share it.
 typedef struct {
-  Bytes nodes, texts;
-  uint32_t root;
+  Bytes table;
+  // Unless it is 0, templates see this many seconds after 1970, in UTC, and not the local time.
+  // Set it in a copy, for a text that must be the same on any day.
+  int32_t fixed_time;
 } Template;
 
 void open_template(Trap *trap, Template *template, Bytes table);

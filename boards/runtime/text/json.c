@@ -199,19 +199,23 @@ static Json *read_value(Reader *reader, int depth) {
   return value;
 }
 
-static Reader start_reading(Trap *trap, Arena *arena, const char *name, Bytes text) {
-  if (text.size > LARGEST_JSON)
-    fail(trap, SKD_TOO_LONG, "%s is larger than the limit of 1 MiB", name);
-  return (Reader){trap, arena, name, .text = text};
-}
-
-const Json *read_json_bytes(Trap *trap, Arena *arena, const char *name, Bytes text) {
-  Reader reader = start_reading(trap, arena, name, text);
+const Json *read_json_of_any_size(Trap *trap, Arena *arena, const char *name, Bytes text) {
+  Reader reader = {trap, arena, name, .text = text};
   skip_space(&reader);
   const Json *value = read_value(&reader, 0);
   skip_space(&reader);
   if (reader.at < text.size) refuse(&reader, "text follows the value");
   return value;
+}
+
+static void check_size(Trap *trap, const char *name, Bytes text) {
+  if (text.size > LARGEST_JSON)
+    fail(trap, SKD_TOO_LONG, "%s is larger than the limit of 1 MiB", name);
+}
+
+const Json *read_json_bytes(Trap *trap, Arena *arena, const char *name, Bytes text) {
+  check_size(trap, name, text);
+  return read_json_of_any_size(trap, arena, name, text);
 }
 
 const Json *read_json(Trap *trap, Arena *arena, const char *name, const char *text) {
@@ -220,8 +224,8 @@ const Json *read_json(Trap *trap, Arena *arena, const char *name, const char *te
 }
 
 const Json *take_json(Trap *trap, Arena *arena, const char *name, Bytes *text) {
-  Reader reader = start_reading(trap, arena, name, *text);
-  reader.allows_controls = true;
+  check_size(trap, name, *text);
+  Reader reader = {trap, arena, name, *text, .allows_controls = true};
   const Json *value = read_value(&reader, 0);
   *text = slice_from(trap, *text, reader.at);
   return value;

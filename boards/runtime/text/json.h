@@ -27,6 +27,8 @@ typedef struct Json {
 // `name` says what the text is, in errors. The result lives in the arena, apart from `text`.
 const Json *read_json(Trap *trap, Arena *arena, const char *name, const char *text);
 const Json *read_json_bytes(Trap *trap, Arena *arena, const char *name, Bytes text);
+// For a caller that has a limit of its own. The arena may grow to some 40 times the text's size.
+const Json *read_json_of_any_size(Trap *trap, Arena *arena, const char *name, Bytes text);
 
 // Takes one value off the front of `*text`, as Python's JSONDecoder(strict=False).raw_decode does:
 // no space may come first, and strings may hold control characters.
