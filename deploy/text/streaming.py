@@ -4,9 +4,15 @@ import re
 from collections.abc import Sequence
 
 from .call_formats import CLOSERS, REASONING
-from .tool_calls import any_of, may_be_unmarked_call
+from .call_values import SPACES
+from .tool_calls import any_of, unmarked_heads
 
-_LONGEST_HEAD = 128
+_SPACE = re.compile(f"[{SPACES}]*")
+
+
+def _is_start_of(text: str, at: int, markers: Sequence[str]) -> bool:
+    """Whether one of the markers goes on from the text after `at`."""
+    return any(len(text) - at < len(x) and x.startswith(text[at:]) for x in markers)
 
 
 def _partial_length(text: str, markers: Sequence[str]) -> int:
@@ -41,44 +47,51 @@ class SettledText:
     def __init__(self, names: Sequence[str], awaited: str | None) -> None:
         self.awaited = awaited
         """The closer of the reasoning that the text is in."""
-        self._names, self._held, self._spaces = names, "", list[str]()
-        self._is_holding, self._may_be_unmarked = False, bool(names)
+        self._markers = (*REASONING, *REASONING.values(), *(CLOSERS if names else ()))
+        self._marker, self._heads = re.compile(any_of(self._markers)), unmarked_heads(names)
+        self._held, self._spaces = "", list[str]()
+        self._has_tools = self._may_be_unmarked = bool(names)
+        self._is_holding = False
 
     def add(self, piece: str) -> str:
         if self._is_holding:
             return ""
-        shown, self._held = "", self._held + piece
-        while not self._is_holding and (more := self._take()):
-            shown += more
-        return shown
+        text, at, shown = self._held + piece, 0, list[str]()
+        while True:
+            if self._may_be_unmarked and not self.awaited:
+                # The space before an unmarked call is the call's, so it waits too.
+                self._spaces.append(next(_SPACE.finditer(text, at))[0])
+                at += len(self._spaces[-1])
+                if not self._is_text_ahead(text, at):
+                    break
+                shown += self._spaces
+                self._spaces, self._may_be_unmarked = [], False
+            end, is_after_tag = self._advance(text, at)
+            shown.append(text[at:end])
+            at = end
+            if not is_after_tag:
+                break
+            self._may_be_unmarked = self._has_tools
+        self._held = text[at:]
+        return "".join(shown)
 
-    def _take(self) -> str:
-        markers = (
-            [self.awaited] if self.awaited else [*REASONING, *(CLOSERS if self._names else ())]
-        )
-        if self._may_be_unmarked and not self.awaited and not self._is_answer_known(markers):
-            return ""
-        held = self._held
-        found = re.search(any_of(markers), held)
-        end = found.start() if found else len(held) - _partial_length(held, markers)
-        if found and found[0] in CLOSERS:
-            self._is_holding = True
-        elif found:
-            end, self.awaited = found.end(), REASONING.get(found[0])
-        self._held, spaces, self._spaces = held[end:], self._spaces, []
-        return "".join(spaces) + held[:end]
-
-    def _is_answer_known(self, markers: Sequence[str]) -> bool:
-        """The space before an unmarked call is the call's, so it waits too."""
-        head = self._held.lstrip()
-        self._spaces.append(self._held[: len(self._held) - len(head)])
-        self._held = head
-        if head.startswith(tuple(REASONING)):
+    def _is_text_ahead(self, text: str, at: int) -> bool:
+        """Whether the answer is known not to begin with an unmarked call."""
+        if text.startswith(self._markers, at):
             return True
-        if _partial_length(head, markers) == len(head):
+        if _is_start_of(text, at, self._markers):
             return False
-        if may_be_unmarked_call(head, self._names):
-            self._is_holding = len(head) > _LONGEST_HEAD
-            return False
-        self._may_be_unmarked = False
-        return True
+        self._is_holding = text.startswith(self._heads, at)
+        return not (self._is_holding or _is_start_of(text, at, self._heads))
+
+    def _advance(self, text: str, at: int) -> tuple[int, bool]:
+        """Returns how far the text is settled, and whether a tag of reasoning ends there."""
+        marker = re.compile(re.escape(self.awaited)) if self.awaited else self._marker
+        if not (found := marker.search(text, at)):
+            markers = [self.awaited] if self.awaited else self._markers
+            return len(text) - _partial_length(text[at:], markers), False
+        if found[0] in CLOSERS:
+            self._is_holding = True
+            return found.start(), False
+        self.awaited = REASONING.get(found[0])
+        return found.end(), True

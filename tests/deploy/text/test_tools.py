@@ -1,36 +1,22 @@
 """Tool files, and the calls in a reply."""
 
+import ast
 import json
 import random
-from itertools import pairwise
 
 import pytest
 
+from skdeploy.deploy.text.call_values import Reader
 from skdeploy.deploy.text.prompt import Prompter
 from skdeploy.deploy.text.streaming import SettledText
 from skdeploy.deploy.text.tool_calls import ToolCall, parse_reply
 from skdeploy.deploy.text.tools import load_tools
 from skdeploy.export.errors import SkdeployError
-from tests.support import text_cases
+from tests.support import replies, text_cases
+from tests.support.replies import CALL, NAMES, TYPED, gemma, tagged
 from tests.support.text_cases import TOOLS
 
-NAMES = ["set_light", "get_time"]
 OFFERED = [{"function": {"name": name}} for name in NAMES]
-PROPERTIES = {"room": {"type": "STRING", "required": True}, "on": {"type": "bool"}}
-TYPED = [
-    {"function": {"name": "set_light", "parameters": {"type": "dict", "properties": PROPERTIES}}},
-    OFFERED[1],
-]
-ARGUMENTS = '{"room": "hall", "on": true}'
-CALL = f'{{"name": "set_light", "arguments": {ARGUMENTS}}}'
-
-
-def gemma(body):
-    return f"<start_function_call>{body}<end_function_call>"
-
-
-def tagged(body):
-    return f"<tool_call>\n{body}\n</tool_call>"
 
 
 @pytest.mark.parametrize(
@@ -48,6 +34,9 @@ def tagged(body):
         (tagged('{"arguments": "{\\"a\\": 1}", "name": "set_light"}'), {"a": 1}),
         (tagged('{"name": "set_light"}'), {}),
         ('{"name": "set_light", "parameters": {"a": "é"}}', {"a": "é"}),
+        ('{"name": "set_light", "parameters": {"a": "</think>"}}', {"a": "</think>"}),
+        (f"set_light(a={tagged('get_time')!r})", {"a": tagged("get_time")}),
+        ('<function=set_light><parameter=a>5"</parameter></function>', {"a": '5"'}),
     ],
 )
 def test_a_call_is_parsed(reply, arguments):
@@ -63,22 +52,29 @@ def test_a_call_is_parsed(reply, arguments):
         (gemma("call:set_light{a:kitchen}"), "expected a value"),
         (gemma("call:set_light{a:1 b:2}"), "expected `,`"),
         (gemma("call:set_light{a:007}"), "expected `,`"),
-        (gemma("call:set_light{}}"), "follows"),
+        (gemma("call:set_light{}}"), "expected a call"),
         (gemma("call:open_door{}"), "no tool called 'open_door'"),
-        pytest.param(gemma("call:set_light{a:" + "[" * 5000), "recursion", id="deep"),
-        (tagged("{name: set_light}"), "double quotes"),
-        ("[set_light('hall')]", "has no name"),
-        ("[set_light(room=open('/x'))]", "not a plain value"),
+        pytest.param(gemma("call:set_light{a:" + "[" * 5000), "limit of 60", id="deep"),
+        (tagged("{name: set_light}"), "expected a value"),
+        ("[set_light('hall')]", "expected `=`"),
+        ("[set_light(room=open('/x'))]", "expected a value"),
         ("I will call set_light(room='hall') now.", "not a call alone"),
         (f"Sure: {CALL}", "not a call alone"),
         ("Action: set_light\nAction Input: hall", "not a call alone"),
         ('{"set_light": {"room": "hall"}}', "with a name"),
-        ("<function=set_light><parameter=room>hall</function>", "whole tag"),
+        ("<function=set_light><parameter=room>hall</function>", "does not end with </parameter>"),
         (tagged(""), "empty"),
         (tagged('{"name": "set_light", "arguments": [1]}'), "not an object"),
         (tagged('{"name": "set_light", "room": "hall"}'), "expected `arguments`"),
-        (tagged('{"name": "set_light", "arguments": {"a": NaN}}'), "JSON"),
-        ('{"name": "set_light", "parameters": {"a": ', "Expecting value"),
+        (tagged('{"name": "set_light", "arguments": {"a": NaN}}'), "expected a value"),
+        ('{"name": "set_light", "parameters": {"a": ', "expected a value"),
+        ("[TOOL_CALLS]set_light", "expected arguments"),
+        ('[set_light(room="hall")', "expected `]`"),
+        ('{"command": "set_light", "room": "hall"}', "with a name"),
+        ('<invoke name="set_light"></invoke>', "not a call alone"),
+        ('set_light\n```json\n{"room": "hall"}\n```', "not a call alone"),
+        ("get_time(a=1e999)", "too large"),
+        ('get_time(a="\\ud83d")', "surrogate"),
     ],
 )
 def test_a_malformed_call_comes_back_as_flagged_text(reply, reason):
@@ -95,47 +91,29 @@ def test_good_calls_survive_beside_text_and_a_bad_one():
     assert parsed.text == f"Sure. {bad}"
 
 
-def streamed(reply, cuts, awaited=None):
-    settled = SettledText(NAMES, awaited)
-    return "".join(settled.add(reply[a:b]) for a, b in pairwise([0, *sorted(cuts), len(reply)]))
+def streamed(pieces, awaited=None):
+    return "".join(map(SettledText(NAMES, awaited).add, pieces))
 
 
-@pytest.mark.parametrize(
-    "reply",
-    [
-        CALL,
-        f"```json\n{CALL}\n```",
-        f" [{CALL}]\n",
-        tagged(f"{{{CALL}}}"),
-        tagged(f"{{{CALL}"),
-        tagged("{'name': 'set_light', 'arguments': {'room': 'hall', 'on': True}}"),
-        tagged(
-            "<function=set_light>\n<parameter=room>\nhall\n</parameter>\n<parameter=on>\ntrue\n</parameter>\n</function>"
-        ),
-        tagged(
-            "set_light\n<arg_key>room</arg_key><arg_value>hall</arg_value><arg_key>on</arg_key><arg_value>true</arg_value>"
-        ),
-        '<function name="set_light"><param name="room">hall</param><param name="on">True</param></function>',
-        f"<function=set_light>{ARGUMENTS}</function>",
-        f"[TOOL_CALLS][{CALL}]",
-        f"[TOOL_CALLS]set_light[ARGS]{ARGUMENTS}",
-        f"<|tool_call|>[{CALL}]",
-        '[set_light(room="hall", on=True)]',
-        "set_light(room='hall', on=true)",
-        '<|tool_call_start|>[set_light(room="hall", on=True)]<|tool_call_end|>',
-        '```tool_code\nprint(default_api.set_light(room="hall", on=True))\n```',
-        gemma("call set_light{on:true,room:<escape>hall<escape>}"),
-        '{"name": "set_light", "parameters": {"room": "hall", "on": "true"}}',
-        f'{{"tool_calls": [{{"id": "1", "type": "function", "function": {CALL}}}]}}',
-        f'{{"action": "set_light", "action_input": {ARGUMENTS}}}',
-    ],
-)
+@pytest.mark.parametrize("name", replies.REPORTED)
+def test_a_reported_reply_gives_its_right_value_in_any_pieces(name):
+    reply, awaited, calls = replies.REPORTED[name]
+    parsed = parse_reply(reply, TYPED, awaited)
+    assert [(call.name, call.arguments) for call in parsed.calls] == calls
+    assert (parsed.text, parsed.malformed) == ("" if calls else reply, ())
+    shown = streamed(reply, awaited)
+    assert parsed.text.startswith(shown)
+    assert {streamed([reply[:at], reply[at:]], awaited) for at in range(len(reply))} == {shown}
+
+
+@pytest.mark.parametrize("reply", replies.FORMS)
 def test_every_form_gives_the_call_and_none_does_inside_reasoning(reply):
-    for before, awaited in [("", None), ("<think>No.</think>", None), ("No.</think>", "</think>")]:
+    closed = [("No.</think>", "</think>"), ("No.</think>", None)]
+    for before, awaited in [("", None), ("<think>No.</think>", None), *closed]:
         parsed = parse_reply(before + reply, TYPED, awaited)
         assert parsed.calls == (ToolCall("set_light", {"room": "hall", "on": True}),)
         assert (parsed.text, parsed.malformed, parsed.answer) == (before, (), "")
-        assert streamed(before + reply, range(len(before + reply)), awaited) == before
+        assert streamed(before + reply, awaited) == before
     for before, awaited in [("<think>", None), ("Hm. <think>", None), ("", "</think>"), ("", None)]:
         text = f"{before}{reply} is wrong.</think>\n\nIt is on."
         parsed = parse_reply(text, TYPED, awaited)
@@ -176,16 +154,30 @@ def test_what_a_template_writes_is_parsed_back(name, tmp_path):
         assert parse_reply(text, OFFERED).calls == (ToolCall(**call),)
 
 
+def test_values_are_read_as_json_and_python_read_them():
+    seeded = random.Random(0)
+    for _ in range(300):
+        value = [random_value(seeded, 3), "🙂\x7f\U000e0001'", (), (1,), (1, 2)]
+        for text, read in [(json.dumps(value), json.loads), (repr(value), ast.literal_eval)]:
+            assert json.dumps(Reader(text).value()) == json.dumps(read(text))
+
+
 def test_streamed_text_is_never_taken_back():
     seeded = random.Random(0)
-    parts = ["Hi", " ", "\n", "<", "{", "<tool_call>", "</tool_call>", gemma("call:get_time{}")]
-    parts += ['{"name": "get_time", "parameters": {}}', "<think>", "</think>"]
-    for _ in range(300):
-        reply = "".join(seeded.choices(parts, k=4))
-        shown = streamed(reply, range(len(reply)))
-        assert parse_reply(reply, OFFERED).text.startswith(shown)
-        assert streamed(reply, seeded.choices(range(len(reply)), k=2)) == shown
-    assert streamed("Hi <b>, [a] `b`", range(15)) == "Hi <b>, [a] `b`"
+    for _ in range(1000):
+        reply, awaited = replies.generate(seeded), seeded.choice([None, None, "</think>"])
+        shown = streamed(reply, awaited)
+        assert parse_reply(reply, OFFERED, awaited).text.startswith(shown), reply
+        assert streamed(replies.cut(seeded, reply), awaited) == shown, reply
+    assert streamed("Hi <b>, [a] `b`") == "Hi <b>, [a] `b`"
+
+
+@pytest.mark.parametrize(("start", "repeated"), replies.HOSTILE)
+def test_a_long_hostile_reply_is_read_to_its_end(start, repeated):
+    reply = start + repeated * (50_000 // len(repeated))
+    parsed = parse_reply(reply, OFFERED)
+    assert parsed.calls or parsed.text == reply
+    assert parsed.text.startswith(streamed([reply]))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
