@@ -64,7 +64,7 @@ def _write_answers(model: SpeechModel, plan: WeightPlan, folder: Path) -> None:
     forced = np.random.RandomState(0).randint(model.vocab_size // 2, size=_TEST_TOKENS).tolist()
     graph = forward_graph(model, [*prompt, *forced], len(prompt) - 1)
     answer = known_answer(graph, plan, samples, adjust=centred)
-    np.savez_compressed(
+    np.savez(
         folder / ANSWERS,
         samples=samples,
         prompt=prompt,
