@@ -4,6 +4,8 @@
 
 #include "text/characters.h"
 
+enum { WRAPPING_LEVELS = 8 };
+
 typedef struct {
   Trap *trap;
   Arena *arena;
@@ -199,13 +201,16 @@ static Json *read_value(Reader *reader, int depth) {
   return value;
 }
 
-const Json *read_json_of_any_size(Trap *trap, Arena *arena, const char *name, Bytes text) {
-  Reader reader = {trap, arena, name, .text = text};
+static const Json *read_whole(Reader reader, int depth) {
   skip_space(&reader);
-  const Json *value = read_value(&reader, 0);
+  const Json *value = read_value(&reader, depth);
   skip_space(&reader);
-  if (reader.at < text.size) refuse(&reader, "text follows the value");
+  if (reader.at < reader.text.size) refuse(&reader, "text follows the value");
   return value;
+}
+
+const Json *read_json_of_any_size(Trap *trap, Arena *arena, const char *name, Bytes text) {
+  return read_whole((Reader){trap, arena, name, .text = text}, -WRAPPING_LEVELS);
 }
 
 static void check_size(Trap *trap, const char *name, Bytes text) {
@@ -215,7 +220,7 @@ static void check_size(Trap *trap, const char *name, Bytes text) {
 
 const Json *read_json_bytes(Trap *trap, Arena *arena, const char *name, Bytes text) {
   check_size(trap, name, text);
-  return read_json_of_any_size(trap, arena, name, text);
+  return read_whole((Reader){trap, arena, name, .text = text}, 0);
 }
 
 const Json *read_json(Trap *trap, Arena *arena, const char *name, const char *text) {

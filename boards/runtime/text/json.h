@@ -28,6 +28,7 @@ typedef struct Json {
 const Json *read_json(Trap *trap, Arena *arena, const char *name, const char *text);
 const Json *read_json_bytes(Trap *trap, Arena *arena, const char *name, Bytes text);
 // For a caller that has a limit of its own. The arena may grow to some 40 times the text's size.
+// The text may nest 8 levels deeper, because our own results wrap values that were read before.
 const Json *read_json_of_any_size(Trap *trap, Arena *arena, const char *name, Bytes text);
 
 // Takes one value off the front of `*text`, as Python's JSONDecoder(strict=False).raw_decode does:
