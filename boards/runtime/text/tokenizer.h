@@ -5,7 +5,7 @@
 
 #include "base.h"
 
-enum { MAX_TEXT_CHARACTERS = 2000000, MOST_TOKENIZER_COLUMNS = 32 };
+enum { MAX_TEXT_CHARACTERS = 2000000, TOKENIZER_COLUMNS = 26 };
 
 // A packed list of numbers.
 typedef struct {
@@ -15,7 +15,7 @@ typedef struct {
 
 // A view of the table. It owns nothing, and threads may share it.
 typedef struct {
-  Column columns[MOST_TOKENIZER_COLUMNS];
+  Column columns[TOKENIZER_COLUMNS];
   Bytes texts;
 } Tokenizer;
 
