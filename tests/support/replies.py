@@ -137,3 +137,29 @@ def cut(pick, reply):
     """Returns the reply in pieces: a few, or many, and some of them empty."""
     cuts = pick.choices(range(len(reply) + 1), k=pick.choice([1, 3, len(reply)]))
     return [reply[a:b] for a, b in pairwise([0, *sorted(cuts), len(reply)])]
+
+
+_SCALARS = ["0", "-0", "12", "1.50", "1e3", "-2E-400", "1" * 30, "1.", "01", "None", "true", "x"]
+_IN_STRINGS = [
+    *"ab é🙂\"'\n\0<",
+    *("\\" + x for x in "\"'\\/bnda0\n"),
+    "\\u00e9",
+    "\\ud83d",
+    "\\x4",
+]
+_IN_STRINGS += ["\\ud83d\\ude42", "\\xe9", "\\U0001f642", "\\U00110000", "</think>"]
+
+
+def loose_value(pick, depth=3):
+    """Returns a value in a mixture of JSON, Python and FunctionGemma's syntax, or nearly one."""
+    kind = pick.randrange(5 if depth else 2)
+    if kind == 0:
+        return pick.choice(_SCALARS)
+    if kind == 1:
+        quote = pick.choice(['"', "'", '"""', "'''", "<escape>"])
+        return quote + "".join(pick.choices(_IN_STRINGS, k=pick.randrange(4))) + quote
+    items = [loose_value(pick, depth - 1) for _ in range(pick.randrange(3))]
+    opener, closer = pick.choice(["[]", "()", "{}", "{}", ("{{", "}}")])
+    if "{" in opener:
+        items = [pick.choice(["a", "b c ", '"a"', "'é'", "1"]) + ":" + item for item in items]
+    return opener + pick.choice([",", " , "]).join(items) + pick.choice(["", "", " ", ","]) + closer
