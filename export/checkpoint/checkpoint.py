@@ -15,6 +15,7 @@ from ..progress import Progress, silent
 from ..tensor import Tensor, apply
 from . import hub
 from .files import CONFIG, TEXT_FILES, TOKENIZER, read_json, read_start
+from .licence import LICENCE, read_licence
 from .stop_tokens import read_stop_ids
 from .tensors import (
     FLOAT_TYPES,
@@ -63,12 +64,22 @@ class Checkpoint:
         """Every token that any of the checkpoint's files declares to end a reply."""
         return read_stop_ids(self.folder)
 
+    @cached_property
+    def licence(self) -> bytes:
+        """What the model card and any licence files say. It is empty if there are neither."""
+        return read_licence(self.folder)
+
     def text_files(self) -> list[Path]:
         """The tokenizer, template and settings files that the host needs at run time."""
         return [path for pattern in TEXT_FILES for path in sorted(self.folder.glob(pattern))]
 
     def copy_text_files(self, destination: Path) -> None:
-        """Copy `text_files`. The tokenizer loses its indentation, which is half of a large one."""
+        """Copy `text_files`, and the licence if there is one.
+
+        The tokenizer loses its indentation, which is half of a large one.
+        """
+        if self.licence:
+            (destination / LICENCE).write_bytes(self.licence)
         for path in self.text_files():
             copy = destination / path.relative_to(self.folder)
             copy.parent.mkdir(exist_ok=True)

@@ -2,7 +2,6 @@
 
 import glob
 import io
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +11,14 @@ from huggingface_hub.utils.tqdm import tqdm
 from ..errors import SkdeployError
 from ..progress import Progress
 from .files import ADAPTER_CONFIG, TEXT_FILES, WEIGHTS, WEIGHTS_INDEX, shard_names
+from .licence import LICENCE_FILES, MODEL_CARD
 
 _LOG_IN = "run `hf auth login` or set HF_TOKEN"
 
 
 def fetch(repo: str, progress: Progress) -> Path:
     """Download only the files that we read, and return the snapshot's folder."""
-    patterns = [ADAPTER_CONFIG, WEIGHTS, WEIGHTS_INDEX, *TEXT_FILES]
+    patterns = [ADAPTER_CONFIG, WEIGHTS, WEIGHTS_INDEX, *TEXT_FILES, MODEL_CARD, *LICENCE_FILES]
     folder = _download(repo, patterns, progress)
     if (folder / WEIGHTS_INDEX).exists() and not (folder / WEIGHTS).exists():
         shards = [glob.escape(name) for name in shard_names(folder / WEIGHTS_INDEX)]
@@ -26,11 +26,11 @@ def fetch(repo: str, progress: Progress) -> Path:
     return folder
 
 
-def _download(repo: str, patterns: Sequence[str], progress: Progress) -> Path:
+def _download(repo: str, patterns: list[str], progress: Progress) -> Path:
     try:
         return Path(
             snapshot_download(
-                repo, allow_patterns=list(patterns), tqdm_class=_reporting_bar(repo, progress)
+                repo, allow_patterns=patterns, tqdm_class=_reporting_bar(repo, progress)
             )
         )
     except errors.GatedRepoError as error:
@@ -48,6 +48,10 @@ def _download(repo: str, patterns: Sequence[str], progress: Progress) -> Path:
             f"There is no folder {repo}, and it is not a Hugging Face id such as owner/model."
         ) from error
     except (OSError, errors.HTTPError) as error:  # type: ignore[attr-defined]
+        # Offline, newer clients refuse a cached snapshot that lacks any file, even the model card.
+        needed = [pattern for pattern in patterns if pattern not in (MODEL_CARD, *LICENCE_FILES)]
+        if hasattr(error, "snapshot_path") and needed != patterns:
+            return _download(repo, needed, progress)
         raise SkdeployError(
             f"{repo} is not a folder here, and could not be fetched from the Hugging Face Hub: "
             f"{error}\nCheck the name and the network. For a gated or private model, {_LOG_IN}."
