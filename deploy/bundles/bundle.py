@@ -33,7 +33,7 @@ Kind = Literal["language", "speech", "function"]
 Weights = WeightFormat
 
 _PLAIN_NAME = re.compile(r"\w[\w.+-]*(/\w[\w.+-]*)*", re.ASCII)
-_DEVICE_SUFFIXES = (".vmfb", ".irpa", ".trie")
+_DEVICE_SUFFIXES = (".vmfb", ".irpa", ".trie", ".table")
 _REBUILD = "Run `skdeploy build` again, or copy the bundle again."
 _ALWAYS_HASHED_BYTES = 8 << 20
 _CLOCK_STEP_NS = 2_000_000_000
@@ -121,17 +121,26 @@ class Manifest(BaseModel):
     def device_bytes(self) -> int:
         return sum(self.files[name].size for name in self.device_files)
 
+    @property
+    def resident_bytes(self) -> int:
+        """The module and its weights. Tables are mapped too, but few of their pages are read."""
+        return sum(self.files[name].size for name in (MODULE, PARAMETERS) if name in self.files)
+
     def memory_bytes(self, positions: int = 0) -> int:
         """The memory that the module needs with this many positions in its cache."""
         cache = self.cache_fixed_bytes + positions * self.cache_bytes_per_position
         driver = _GPU_DRIVER_BYTES if self.profile.gpu else 0
-        return self.device_bytes + self.scratch_bytes + cache + driver
+        return self.resident_bytes + self.scratch_bytes + cache + driver
+
+    def encode(self) -> bytes:
+        """Returns the contents of the manifest's file, with its id."""
+        values = self.model_dump(mode="json")
+        values["id"] = _checksum(values)
+        return f"{json.dumps(values, indent=2)}\n".encode()
 
     def write(self, folder: Path) -> None:
         """Store the manifest in `folder`, with its id."""
-        values = self.model_dump(mode="json")
-        values["id"] = _checksum(values)
-        (folder / MANIFEST).write_text(json.dumps(values, indent=2) + "\n", encoding="utf-8")
+        (folder / MANIFEST).write_bytes(self.encode())
 
 
 @dataclass(frozen=True)

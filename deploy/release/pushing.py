@@ -17,7 +17,7 @@ from ..device.check import Check
 from ..device.runners import Runner, pick_runner
 from ..transport import NO_PUSH, open_transport
 from .connection import connect, deploy_release
-from .releases import RUNNER, Index, Release, Store, StoredFile
+from .releases import PROGRAM, RUNNER, Index, Release, Store, StoredFile
 
 KEPT_RELEASES = 2
 """The live one, and one to roll back to."""
@@ -140,7 +140,11 @@ def _push(store: Store, bundle: Bundle, choice: str | None, progress: Progress) 
         for file, (state, uploaded) in zip(sources, states, strict=True)
         if state != "ok"
     }
-    _make_room(store, index, release, sum(file.size - at for file, at in offsets.items()), facts)
+    program = release.standalone_runner
+    needed = sum(file.size - at for file, at in offsets.items())
+    if program and program in offsets:
+        needed += program.size  # for its copy
+    _make_room(store, index, release, needed, facts)
     sent_bytes = _upload(store, sources, offsets, progress)
 
     if offsets:  # Its runner may not have been there to answer.
@@ -152,8 +156,11 @@ def _push(store: Store, bundle: Bundle, choice: str | None, progress: Progress) 
     earlier = [old for old in index.releases.get(release.kind, []) if old.id != release.id]
     index.releases[release.kind] = [release, *earlier][:KEPT_RELEASES]
     index.rolled_back.pop(release.kind, None)
-    confirm, contents = store.ask_write_index(index), store.ask_contents()
-    confirm()
+    confirm, contents = store.ask_write_index(index, program), store.ask_contents()
+    if not confirm():
+        message = f"{store.root}/{PROGRAM} is not skdeploy's, and was left alone."
+        remedy = "To run models on the board itself, move it away and push again."
+        deployment.warnings.append(Problem("foreign-program", message, remedy, fatal=False))
     store.prune(index.files, contents())
     previous = earlier[0].id if earlier else None
     warnings = tuple(deployment.warnings)
@@ -186,6 +193,7 @@ def _describe(
         runner=stored_runner,
         runner_choice=choice,
         runner_protocol=runner.protocol,
+        runner_is_standalone=runner.protocol > 0,
     )
     return release, sources
 

@@ -1,6 +1,8 @@
 """The releases on a board.
 
     REMOTE_DIR/skdeploy.json            the index: each kind's releases, the live one first
+               skd                      the last runtime pushed; it finds releases by the index
+               skd.skdeploy             marks it as ours to replace
                files/SHA256/NAME        a file, shared by every release that has it
                files/SHA256/NAME.part   its unfinished upload
                files/SHA256/NAME.skdeploy   marks both as ours to delete
@@ -31,6 +33,7 @@ DEFAULT_REMOTE_DIR = "~/skdeploy"
 INDEX = "skdeploy.json"
 LAYOUT = 1
 RUNNER = "runner"
+PROGRAM = "skd"
 
 _STORED_PATH = re.compile(r"files/[0-9a-f]{64}/[^/]+")
 _LOCK = "lock"
@@ -68,6 +71,13 @@ class Release(BaseModel):
     """What the user asked for."""
     runner_protocol: int = 0
     """The version of `skd connect` that the runner speaks; 0 if it is not our runtime."""
+    runner_is_standalone: bool = False
+    """Whether the runner has `run` and `check`, so that `PROGRAM` can hand the release to it."""
+
+    @property
+    def standalone_runner(self) -> StoredFile | None:
+        is_ours = self.runner_is_standalone
+        return self.runner if is_ours and isinstance(self.runner, StoredFile) else None
 
     @property
     def files(self) -> tuple[StoredFile, ...]:
@@ -147,14 +157,23 @@ class Store:
     def write_index(self, index: Index) -> None:
         self.ask_write_index(index)()
 
-    def ask_write_index(self, index: Index) -> Callable[[], None]:
+    def ask_write_index(
+        self, index: Index, program: StoredFile | None = None
+    ) -> Callable[[], bool]:
+        """First installs `program` as `PROGRAM`. The answer is False if the name is taken."""
         text = index.model_dump_json(indent=1)
         checksum = hashlib.sha256(text.encode()).hexdigest()
-        answer = self._ask(["put", f"./{INDEX}", text], ["commit", f"./{INDEX}", checksum, "644"])
+        answer = self._ask(
+            *([["install_program", program.path, program.sha256, PROGRAM]] if program else []),
+            ["put", f"./{INDEX}", text],
+            ["commit", f"./{INDEX}", checksum, "644"],
+        )
 
-        def confirm() -> None:
-            if not answer():
+        def confirm() -> bool:
+            lines = answer()
+            if "ok" not in lines:
                 raise SkdeployError(f"{self}/{INDEX} did not arrive whole. Run the command again.")
+            return "foreign" not in lines
 
         return confirm
 

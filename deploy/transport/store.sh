@@ -44,6 +44,16 @@ commit() {
     fi
 }
 
+# install_program PATH HASH NAME: keep a copy of a stored program as NAME, unless NAME is not ours.
+install_program() {
+    if [ -e "$3" ] || [ -L "$3" ]; then
+        [ -e "$3.skdeploy" ] || { echo foreign; return; }
+        if [ -x "$3" ] && has_hash "$3" "$2"; then return; fi
+    fi
+    touch "$3.skdeploy" && cat "$1" >"$3.part" || { rm -f "$3.part"; exit 1; }
+    [ -n "$(commit "./$3" "$2" 755)" ] || { echo "$3 was damaged as it was copied" >&2; exit 1; }
+}
+
 stored() { for marker in files/*/*.skdeploy; do echo "${marker%.skdeploy}"; done; }
 
 discard() {

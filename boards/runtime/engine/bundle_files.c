@@ -15,11 +15,11 @@ typedef struct {
 static void read_mapped(void *context) {
   Reading *reading = context;
   Bytes file = reading->file;
-  if (file.size > LARGEST_JSON || memchr(file.data, 0, file.size))
-    damaged(reading->trap, "it is not JSON");
-  char *text = keep(reading->trap, reading->arena, file.size + 1, 1);
-  memcpy(text, file.data, file.size);
-  reading->json = read_json(reading->trap, reading->arena, reading->path, text);
+  if (file.size > LARGEST_JSON) damaged(reading->trap, "it is too large");
+  // Numbers point into the text, which must outlast the mapping.
+  uint8_t *copy = memcpy(keep(reading->trap, reading->arena, file.size, 1), file.data, file.size);
+  Bytes text = {copy, file.size};
+  reading->json = read_json_bytes(reading->trap, reading->arena, reading->path, text);
 }
 
 const Json *read_json_file(Trap *trap, Arena *arena, const char *path) {
@@ -33,24 +33,31 @@ const Json *read_json_file(Trap *trap, Arena *arena, const char *path) {
 
 Bytes recorded_hash(Trap *trap, const Json *entry) {
   const Json *hash = member(entry, "sha256");
-  bool is_valid = hash && hash->kind == JSON_STRING && hash->text.size == 64;
+  bool is_valid = is_json(hash, JSON_STRING) && hash->text.size == 64;
   for (size_t i = 0; is_valid && i < hash->text.size; i++)
     is_valid = hex_digit(hash->text.data[i]) >= 0;
   if (!is_valid) damaged(trap, "a file has no SHA-256");
   return hash->text;
 }
 
-const char *bundle_file(Trap *trap, Arena *arena, const char *folder, const char *name) {
-  const char *beside = keep_text(trap, arena, "%s/%s", folder, name);
-  if (strcmp(name, MANIFEST) == 0) return beside;
-  const char *manifest = keep_text(trap, arena, "%s/" MANIFEST, folder);
-  // `push` leaves this marker beside each file that it stores.
-  bool is_stored = access(keep_text(trap, arena, "%s.skdeploy", manifest), F_OK) == 0;
-  if (!is_stored && access(beside, F_OK) == 0) return beside;
-  const Json *entry = member(member(read_json_file(trap, arena, manifest), "files"), name);
-  if (!entry) return NULL;
-  if (!is_stored) return beside;
+bool is_pushed(Trap *trap, Arena *arena, const char *folder) {
+  // `push` leaves such a marker beside each file that it stores.
+  return access(keep_text(trap, arena, "%s/" MANIFEST ".skdeploy", folder), F_OK) == 0;
+}
+
+const char *listed_file(Trap *trap, Arena *arena, const char *folder, const char *name,
+                        const Json *entry) {
+  if (!is_pushed(trap, arena, folder)) return keep_text(trap, arena, "%s/%s", folder, name);
   Bytes hash = recorded_hash(trap, entry);
   const char *slash = strrchr(name, '/');
   return keep_text(trap, arena, "%s/../%.*s/%s", folder, TEXT(hash), slash ? slash + 1 : name);
+}
+
+const char *bundle_file(Trap *trap, Arena *arena, const char *folder, const char *name) {
+  const char *manifest = keep_text(trap, arena, "%s/" MANIFEST, folder);
+  if (strcmp(name, MANIFEST) == 0) return manifest;
+  const char *beside = keep_text(trap, arena, "%s/%s", folder, name);
+  if (access(beside, F_OK) == 0) return beside;
+  const Json *entry = member(member(read_json_file(trap, arena, manifest), "files"), name);
+  return entry ? listed_file(trap, arena, folder, name, entry) : NULL;
 }

@@ -11,6 +11,11 @@
 // Returns the path of a file of the bundle whose manifest is in `folder`, or NULL if the bundle
 // has no such file. A file that the manifest lists always has a path, even if it is missing.
 const char *bundle_file(Trap *trap, Arena *arena, const char *folder, const char *name);
+// The same, for a file whose entry in the manifest is at hand.
+const char *listed_file(Trap *trap, Arena *arena, const char *folder, const char *name,
+                        const Json *entry);
+// Whether `push` stored the manifest in `folder`.
+bool is_pushed(Trap *trap, Arena *arena, const char *folder);
 
 // Reads a manifest or an index, and makes it the file that damaged() blames.
 const Json *read_json_file(Trap *trap, Arena *arena, const char *path);

@@ -56,7 +56,7 @@ static Installed live_release(Trap *trap, Arena *arena, const char *program, con
   const char *root = folder_of(trap, arena, program);
   const Json *index = read_json_file(trap, arena, keep_text(trap, arena, "%s/" INDEX, root));
   const Json *layout = member(index, "layout");
-  if (!layout || layout->kind != JSON_NUMBER) damaged(trap, "it has no layout");
+  if (!is_json(layout, JSON_NUMBER)) damaged(trap, "it has no layout");
   if (!equals(layout->text, LAYOUT))
     fail(trap, SKD_UNSUPPORTED, "%.300s/" INDEX " is from a later skdeploy; push again", root);
   const Json *history = member(member(index, "releases"), kind);
@@ -64,8 +64,7 @@ static Installed live_release(Trap *trap, Arena *arena, const char *program, con
   if (!release) return (Installed){0};
 
   Installed found = {.folder = stored_folder(trap, arena, root, manifest_entry(trap, release))};
-  const Json *is_standalone = member(release, "runner_is_standalone");
-  if (is_standalone && is_standalone->kind == JSON_TRUE) {
+  if (is_json(member(release, "runner_is_standalone"), JSON_TRUE)) {
     const Json *entry = member(release, "runner");
     const char *runner =
         keep_text(trap, arena, "%s/runner", stored_folder(trap, arena, root, entry));
