@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from .language.reply import Reply, Result
     from .release.connection import connect
     from .release.history import ReleaseStatus, rollback, status
+    from .release.packing import PackResult, pack
     from .release.pushing import PushResult, push, push_all
     from .speech.transcript import Partial, Segment, Transcript
     from .speech.transcription import Transcription, transcribe
@@ -42,6 +43,7 @@ else:
             ".checks.diagnosis": ["Diagnosis", "doctor"],
             ".device.failures": ["RunnerError"],
             ".release.history": ["ReleaseStatus", "rollback", "status"],
+            ".release.packing": ["PackResult", "pack"],
             ".release.pushing": ["PushResult", "push", "push_all"],
             ".language.options": ["ReplyOptions"],
             ".language.reply": ["Reply", "Result"],
@@ -66,6 +68,7 @@ __all__ = [
     "LinkError",
     "MalformedCall",
     "Manifest",
+    "PackResult",
     "Partial",
     "PushResult",
     "ReleaseStatus",
@@ -89,6 +92,7 @@ __all__ = [
     "doctor",
     "generate",
     "load_tools",
+    "pack",
     "push",
     "push_all",
     "rollback",

@@ -20,6 +20,7 @@ COMMANDS = (
     "build",
     "push",
     "run",
+    "pack",
     "export",
     "boards",
     "doctor",
