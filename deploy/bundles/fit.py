@@ -62,7 +62,7 @@ def check_bundle_fits(manifest: Manifest) -> None:
     if needed > limit:
         raise SkdeployError(
             f"The model does not fit {place}: as {manifest.weights} it needs {megabytes(needed)}, "
-            f"of which {megabytes(manifest.device_bytes)} are its module and weights.\n"
+            f"of which {megabytes(manifest.resident_bytes)} are its module and weights.\n"
             "Use smaller --weights or a smaller model."
         )
 

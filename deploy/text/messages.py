@@ -37,17 +37,17 @@ def read_messages(turn: object, earlier: Sequence[Message] = ()) -> list[Message
     for number, each in enumerate(given, 1):
         try:
             messages.append(_read_message(each, names))
+            names |= _names_by_id(messages[-1])
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise SkdeployError(
                 f"Message {number} is not valid ({error}). Give {_SHAPE}."
             ) from error
-        names |= _names_by_id(messages[-1])
     return messages
 
 
 def _names_by_id(message: Message) -> dict[object, str]:
     calls = message.get("tool_calls") or ()
-    return {call["id"]: call["function"]["name"] for call in calls if "id" in call}
+    return {x["id"]: x["function"]["name"] for x in calls if x.get("id") is not None}
 
 
 def _read_message(given: Any, names: Mapping[object, str]) -> Message:

@@ -3,7 +3,8 @@
 import json
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, reduce
+from operator import getitem
 from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel
@@ -114,15 +115,13 @@ def _mended(text: str) -> dict[str, Any]:
     schema: dict[str, Any] = json.loads(text)
     _respell(schema)
     while faults := _faults_of_schema(schema):
-        for *parents, last in (fault.absolute_path for fault in faults):
-            holder: Any = schema
-            with suppress(LookupError, TypeError):  # An earlier fault took it away.
-                for key in parents:
-                    holder = holder[key]
-                if parents[-1:] == ["properties"]:
-                    holder[last] = {}
-                else:
-                    del holder[last]
+        # Later items and inner parts go first, so that the other paths stay true.
+        for *parents, last in sorted({tuple(x.absolute_path) for x in faults}, reverse=True):
+            holder: Any = reduce(getitem, parents, schema)
+            if parents[-1:] == ["properties"] and holder[last] != {}:
+                holder[last] = {}
+            else:
+                del holder[last]
     return schema
 
 

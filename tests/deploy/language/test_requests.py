@@ -87,7 +87,8 @@ def test_a_full_chat_can_drop_its_oldest_turns():
     assert 2 < sum(bool(result.warnings) for result in results) < 10
 
 
-def test_a_batch_answers_each_good_line_and_reports_each_bad_one():
+def test_a_batch_answers_each_good_line_and_reports_each_bad_one(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     training = [{"role": "user", "content": "2"}, {"role": "assistant", "content": "Bye"}]
     lines = ['"2"', "", "{oops", {"messages": training, "id": 7}, {"prompt": "6", "stop": "tock"}]
     lines += [{"prompt": "2", "temprature": 1}, {"prompt": "7"}, {"prompt": "3"}]

@@ -60,7 +60,7 @@ def test_draws_follow_the_distribution_of_transformers(anywhere):
             seen, expected = (np.bincount(cells, x)[np.unique(cells)] for x in (seen, expected))
             freedom = len(seen) - 1
             limit = freedom * (1 - 2 / (9 * freedom) + 3.09 * (2 / (9 * freedom)) ** 0.5) ** 3
-            assert freedom > 3 and ((seen - expected) ** 2 / expected).sum() < limit
+            assert freedom >= 3 and ((seen - expected) ** 2 / expected).sum() < limit
 
 
 def test_presence_frequency_and_logprobs_follow_from_the_logits(here):

@@ -11,6 +11,7 @@ from pydantic import BaseModel, Field
 
 from skdeploy.deploy import Chat, SkdeployError, connect, generate
 from skdeploy.deploy.language.question import prompter_of
+from skdeploy.deploy.text.schemas import parameters_of
 from tests.support import schemas
 from tests.support.bundles import smollm2_bundle, tiny_bundle
 from tests.support.command import skdeploy
@@ -85,7 +86,8 @@ def test_a_pydantic_model_comes_back_and_a_reply_can_be_begun(tiny):
         generate(tiny, "A tree", schema=Tree, begin="Sure")
 
 
-def test_what_is_not_enforced_is_checked_afterwards_and_fails_the_command(tiny, tmp_path):
+def test_what_is_not_enforced_is_checked_afterwards_and_fails_the_command(tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     schema = {"enum": [4, 5], "multipleOf": 3}
     result = generate(tiny, "Hi", schema={"json_schema": {"name": "n", "schema": schema}})
     assert result.parsed is None and "not a multiple of 3" in result.schema_error
@@ -94,7 +96,7 @@ def test_what_is_not_enforced_is_checked_afterwards_and_fails_the_command(tiny, 
         "run", "Hi", "--bundle", tiny.bundle.folder, "--schema", "schema.json", status=1
     )
     assert "does not satisfy the schema" in done.stderr
-    with pytest.raises(SkdeployError, match="not valid JSON Schema.*type"):
+    with pytest.raises(SkdeployError, match=r"not valid JSON Schema.*type"):
         generate(tiny, "Hi", schema={"type": "text"})
 
 
@@ -141,3 +143,16 @@ def test_smollm2_makes_valid_calls_and_reads_their_results():
             result = chat.send({"role": "tool", "tool_call_id": call.id, "content": "09:41"})
         assert chat.messages[2]["name"] == "get_time"
         assert "09:41" in prompter_of(deployment.bundle).tokenizer.decode(result.prompt_ids)
+
+
+@pytest.mark.parametrize(
+    ("given", "mended"),
+    [
+        ({"properties": {"properties": {"type": "foo"}}}, {"properties": {"properties": {}}}),
+        ({"anyOf": [5, {"type": "null"}]}, {"anyOf": [{"type": "null"}]}),
+        ({"required": [1, 2, "a"]}, {"required": ["a"]}),
+        ({"properties": {"a": "string"}}, {"properties": {"a": {}}}),
+    ],
+)
+def test_a_loosely_written_tool_loses_only_what_is_no_schema(given, mended):
+    assert parameters_of({"function": {"name": "f", "parameters": given}}) == mended
