@@ -1,9 +1,11 @@
 """What the tests of pushing and running on a board share."""
 
 from skdeploy.boards.protocol import Request
+from skdeploy.deploy.bundles.bundle import FileEntry
 from skdeploy.deploy.device.session import run_request
 from skdeploy.deploy.release.connection import connect
 from tests.support import checkpoints
+from tests.support.bundles import copy_of
 
 
 def assert_answers(deployment):
@@ -16,6 +18,15 @@ def assert_answers(deployment):
 def assert_runs(bundle, device, **options):
     with connect(bundle, device, **options) as deployment:
         assert_answers(deployment)
+
+
+def with_file(bundle, folder, name, data):
+    """A valid copy of `bundle` that holds `data` as `name`."""
+    path = copy_of(bundle, folder).folder / name
+    path.write_bytes(data)
+    files = bundle.manifest.files | {name: FileEntry.of(path)}
+    bundle.manifest.model_copy(update={"files": files}).write(folder)
+    return type(bundle).open(folder)
 
 
 def flip_byte(path):

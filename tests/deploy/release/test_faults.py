@@ -19,7 +19,6 @@ import numpy as np
 import pytest
 
 from skdeploy.boards.protocol import Request
-from skdeploy.deploy.bundles.bundle import FileEntry
 from skdeploy.deploy.device.session import run_request
 from skdeploy.deploy.release.connection import connect
 from skdeploy.deploy.release.history import status
@@ -32,18 +31,16 @@ from tests.support.command import SKDEPLOY, interruptible, skdeploy
 from tests.support.needs import need
 from tests.support.proxy import Proxy
 from tests.support.servers import wait_until
-from tests.support.shipping import assert_answers, assert_runs, flip_byte, stored, truncate
+from tests.support.shipping import (
+    assert_answers,
+    assert_runs,
+    flip_byte,
+    stored,
+    truncate,
+    with_file,
+)
 
 LONG = Request([1, 5, 6], 2000, ignore_stops=True)
-
-
-def with_file(bundle, folder, name, data):
-    """A valid copy of `bundle` that holds `data` as `name`."""
-    path = copy_of(bundle, folder).folder / name
-    path.write_bytes(data)
-    files = bundle.manifest.files | {name: FileEntry.of(path)}
-    bundle.manifest.model_copy(update={"files": files}).write(folder)
-    return type(bundle).open(folder)
 
 
 def test_the_link_cut_at_20_points_of_a_push(board, old, new, tmp_path):
@@ -249,7 +246,7 @@ def test_a_file_damaged_on_the_board_is_found_and_repaired(busybox, old, damage,
     damage(stored(busybox.home / "skdeploy", old))
     with pytest.raises(SkdeployError, match=rf"model\.vmfb is {state}.*push` to repair"):
         connect(old, busybox.device)
-    assert push(old, busybox.device).sent_bytes == old.manifest.device_bytes
+    assert push(old, busybox.device).sent_bytes == old.manifest.files["model.vmfb"].size
     assert_runs(old, busybox.device)
 
 
