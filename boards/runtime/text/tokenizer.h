@@ -19,7 +19,7 @@ typedef struct {
   Bytes texts;
 } Tokenizer;
 
-// Reads only the table's first page. The rest is checked as it is used.
+// Reads only the header. The rest is checked as it is used.
 void open_tokenizer(Trap *trap, Tokenizer *tokenizer, Bytes table);
 
 // Appends int32_t ids. Fails with SKD_INVALID unless the text is UTF-8, and with SKD_TOO_LONG past

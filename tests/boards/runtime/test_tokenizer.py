@@ -14,7 +14,7 @@ import pytest
 import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
 
-from skdeploy.boards.runtime.portable import C_FLAGS, SOURCE_FOLDER
+from skdeploy.boards.runtime.portable import C_FLAGS, SOURCE_FOLDER, zig_flags
 from skdeploy.deploy.text.detokenizer import Detokenizer
 from skdeploy.deploy.text.tables import tokenizer_unicode
 from skdeploy.deploy.text.tables.tokenizer import compile_tokenizer
@@ -298,8 +298,7 @@ def test_a_damaged_table_never_crashes(board, name):
 
 def test_on_32_bits(tmp_path):
     need("qemu-arm")
-    target = ["-target", "arm-linux-musleabihf", "-mcpu=cortex_a7", "-O2", f"-I{SOURCE_FOLDER}"]
-    compiler = [sys.executable, "-m", "ziglang", "cc", *target, *C_FLAGS, "-Werror"]
+    compiler = [sys.executable, "-m", "ziglang", "cc", *zig_flags("armv7"), f"-I{SOURCE_FOLDER}"]
     subprocess.run([*compiler, *SOURCES, "-o", tmp_path / "checks"], check=True)
     for family in ("qwen", "gemma"):
         tokenizer = tokenizer_of(family)

@@ -1,5 +1,6 @@
 // Unicode's normal form C, as the host's version of `tokenizers` has it.
 #include "text/tokenizer/encoder.h"
+#include "text/utf8.h"
 
 enum { LONGEST_DECOMPOSITION = 8, FIRST_CHANGED = 0xc0, LAST_ORDER = 255 };
 // Hangul syllables are composed by arithmetic. They need not be taken apart first.
@@ -73,14 +74,6 @@ static size_t compose(const Table *table, Point *points, size_t count) {
     *end++ = next;
   }
   return (size_t)(end - points);
-}
-
-static void append_character(Trap *trap, Array *text, uint32_t point) {
-  static const uint8_t leads[] = {0, 0xc0, 0xe0, 0xf0};
-  size_t more = (size_t)(point >= 0x80) + (point >= 0x800) + (point >= 0x10000);
-  uint8_t bytes[4] = {(uint8_t)(leads[more] | point >> 6 * more)};
-  for (size_t i = 1; i <= more; i++) bytes[i] = 0x80 | (point >> 6 * (more - i) & 0x3f);
-  append(trap, text, bytes, more + 1, 1);
 }
 
 void normalize_to_nfc(Encoder *encoder, Bytes text, Array *result) {

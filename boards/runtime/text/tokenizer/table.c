@@ -1,5 +1,7 @@
 #include "text/tokenizer/table.h"
 
+#include "os/fences.h"
+
 enum { VERSION = 1, BLOCK_LENGTH = 64, BLOCK_HEADER_SIZE = 8, LONGEST_WORD = 1024 };
 
 _Static_assert((int)COLUMN_COUNT == TOKENIZER_COLUMNS, "tokenizer.h counts the columns");
@@ -14,6 +16,7 @@ void use_table(Trap *trap, void (*work)(void *), void (*clean_up)(void *), void 
 }
 
 void open_tokenizer(Trap *trap, Tokenizer *tokenizer, Bytes table) {
+  fence_file_pages(table);
   if (!equals(slice(trap, table, 0, 4), "SKDT")) damaged(trap, "it holds no tokenizer");
   if (read_uint(trap, table, 4, 4) != VERSION)
     fail(trap, SKD_UNSUPPORTED, "the tokenizer is for another version of libskd; build again");
