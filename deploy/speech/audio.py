@@ -21,6 +21,7 @@ from ...boards.speech_protocol import LOUDEST
 from ...export.errors import SkdeployError
 from ...export.speech_usage import SAMPLE_RATE
 from ..transport.base import Closing
+from .channels import mixed
 from .pcm import LONGEST_END_TAG, Pipe, Samples, sniff, wav_layout
 
 Audio = str | Path | IO[bytes] | NDArray[np.floating] | Iterable[NDArray[np.floating]]
@@ -39,6 +40,7 @@ class Source(Closing):
     def __init__(self, audio: Audio) -> None:
         self.live = False
         """The audio comes as it is made, not as fast as it is asked for."""
+        self.warnings: list[str] = []
         self._resources = ExitStack()
         self._waiting: queue.SimpleQueue[Samples | Exception | None] = queue.SimpleQueue()
         self._room = threading.Condition()
@@ -113,7 +115,7 @@ class Source(Closing):
             raise SkdeployError(f"{path} is empty. Record it again.")
         if path.suffix.lower() in (".raw", ".pcm"):
             return self._open_stream(file, str(path))
-        return _read_stored(file, str(path))
+        return _read_stored(file, str(path), self.warnings)
 
     def _open_stream(self, stream: IO[bytes], name: str) -> Iterator[Samples]:
         if stream.isatty():
@@ -121,7 +123,7 @@ class Source(Closing):
                 "No audio is piped in. Try: arecord -f S16_LE -r 16000 | skdeploy run --audio -"
             )
         self.live = not _is_stored(stream)
-        return _read_stream(Pipe(stream, live=self.live), name)
+        return _read_stream(Pipe(stream, live=self.live), name, self.warnings)
 
 
 def _is_stored(stream: IO[bytes]) -> bool:
@@ -154,9 +156,9 @@ def _in_range(block: Samples, name: str) -> Samples:
     return block
 
 
-def _read_stream(pipe: Pipe, name: str) -> Iterator[Samples]:
+def _read_stream(pipe: Pipe, name: str, warnings: list[str]) -> Iterator[Samples]:
     if layout := sniff(pipe, name):
-        yield from _converted(layout.blocks(pipe, name), layout.rate, name)
+        yield from _converted(layout.blocks(pipe, name, warnings), layout.rate, name)
         return
     # A compressed format needs a file that can be sought in.
     with tempfile.TemporaryFile() as file:
@@ -165,10 +167,10 @@ def _read_stream(pipe: Pipe, name: str) -> Iterator[Samples]:
         yield from _read_file(file, name)
 
 
-def _read_stored(file: IO[bytes], name: str) -> Iterator[Samples]:
+def _read_stored(file: IO[bytes], name: str, warnings: list[str]) -> Iterator[Samples]:
     # libsndfile finds nothing in a WAV whose recorder never went back to write its length.
     if layout := wav_layout(pipe := Pipe(file)):
-        return _converted(layout.blocks(pipe, name), layout.rate, name)
+        return _converted(layout.blocks(pipe, name, warnings), layout.rate, name)
     file.seek(0)
     return _read_file(file, name)
 
@@ -214,7 +216,7 @@ def _converted(blocks: Iterable[Samples], rate: int, name: str) -> Iterator[Samp
     """From [frames, channels] at `rate`."""
     if rate not in _RATES:
         raise SkdeployError(f"{name} claims {rate} samples a second, so its header is damaged.")
-    mono = (_in_range(block.mean(axis=1), name) for block in blocks)
+    mono = (_in_range(block, name) for block in mixed(blocks))
     if rate == SAMPLE_RATE:
         yield from mono
         return

@@ -4,7 +4,7 @@ import io
 import os
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import IO
 
@@ -24,7 +24,12 @@ _LONGEST_HEADER = 1 << 20
 _TRUSTED_LENGTHS = range(1, 0x7F00_0000)
 LONGEST_END_TAG = 1 << 12
 """More bytes than this after a recording's stated end are taken for lost audio."""
-_CHUNK = re.compile(rb"(?!RIFF)\w[\w ]{3}(....)", re.DOTALL)
+_WAV = re.compile(rb"(?:RIFF|RF64)....WAVE", re.DOTALL)
+_WAV_BYTES = 12
+_UNFINISHED_WAV = re.compile(
+    rb"(?:R|RIF?|RF6?|(?:RIFF|RF64)(?:.{0,4}|....(?:W|WA|WAV)))\Z", re.DOTALL
+)
+_CHUNK = re.compile(rb"(?!RIFF|RF64)\w[\w ]{3}(....)", re.DOTALL)
 _SAMPLE_BYTES = {
     **{"PCM_U8": 1, "ULAW": 1, "ALAW": 1, "PCM_16": 2},
     **{"PCM_24": 3, "PCM_32": 4, "FLOAT": 4, "DOUBLE": 8},
@@ -58,6 +63,15 @@ class Pipe:
         data, self._ahead = self._ahead[:most], self._ahead[most:]
         return data
 
+    def read_until_wav(self) -> bytes:
+        """What has arrived, up to the header of another WAV. Nothing there, or at the end."""
+        self.peek(1)
+        if _UNFINISHED_WAV.match(self._ahead):
+            self.peek(_WAV_BYTES)
+        last = max(len(self._ahead) - _WAV_BYTES, 1)
+        found = _WAV.search(self._ahead) or _UNFINISHED_WAV.search(self._ahead, last)
+        return self.read(found.start() if found else len(self._ahead))
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -67,22 +81,48 @@ class Layout:
     length: int | None = None
     """In bytes; None for all that comes."""
 
-    def blocks(self, pipe: Pipe, name: str) -> Iterator[Samples]:
-        """[frames, channels], as they arrive."""
-        frame, left = self.channels * _SAMPLE_BYTES[self.subtype], self.length or np.inf
+    def blocks(self, pipe: Pipe, name: str, warnings: list[str]) -> Iterator[Samples]:
+        """[frames, channels], as they arrive.
+
+        Sound of no stated length ends at another header. arecord writes one after every 2 GiB.
+        """
+        part = self
+        yield from part._own_blocks(pipe, name, warnings)
+        while part.length is None and pipe.peek(1):
+            following = wav_layout(pipe)
+            if not following or replace(following, length=self.length) != self:
+                raise SkdeployError(
+                    f"{name} is several files joined, whose formats differ. "
+                    "Give them one at a time."
+                )
+            part = following
+            yield from part._own_blocks(pipe, name, warnings)
+
+    def _own_blocks(self, pipe: Pipe, name: str, warnings: list[str]) -> Iterator[Samples]:
+        frame, count = self.channels * _SAMPLE_BYTES[self.subtype], 0
         data = b""
-        while left and (more := pipe.read(int(min(left, _READ_BYTES)))):
-            left, data = left - len(more), data + more
+        while more := self._read(pipe, count):
+            count, data = count + len(more), data + more
             whole = len(data) - len(data) % frame
             if whole:
                 yield self._decode(data[:whole])
             data = data[whole:]
+        if self.length and count // frame < self.length // frame:
+            warnings.append(
+                f"The audio ends after {count // frame / self.rate:.1f} s, but its header gives "
+                f"{self.length // frame / self.rate:.1f} s, so it was cut short."
+            )
         if self.length and _holds_more_sound(pipe, padding=self.length % 2):
             raise SkdeployError(
                 f"{name} goes on past the {self.length / frame / self.rate:.1f} s that its header "
                 "gives: it is several files joined, or its recorder was interrupted. "
                 "Repair it with `ffmpeg -ignore_length 1 -i INPUT output.wav`."
             )
+
+    def _read(self, pipe: Pipe, count: int) -> bytes:
+        if self.length is None:
+            return pipe.read_until_wav()
+        return pipe.read(min(self.length - count, _READ_BYTES)) if count < self.length else b""
 
     def _decode(self, data: bytes) -> Samples:
         layout = self.rate, self.channels, self.subtype, "LITTLE", "RAW"
@@ -117,17 +157,21 @@ def sniff(pipe: Pipe, name: str) -> Layout | None:
 
 def wav_layout(pipe: Pipe) -> Layout | None:
     """Reads past the header of an uncompressed WAV. None, with nothing read, for anything else."""
-    end = 12
-    if not re.fullmatch(rb"RIFF....WAVE", pipe.peek(end), re.DOTALL):
+    end, long_length = _WAV_BYTES, 0
+    if not _WAV.match(pipe.peek(end)):
         return None
     while end < _LONGEST_HEADER and len(chunk := pipe.peek(end + 8)[end:]) == 8:
         end, size = end + 8, int.from_bytes(chunk[4:], "little")
+        if chunk[:4] == b"ds64":  # RF64 keeps its length here.
+            long_length = int.from_bytes(pipe.peek(end + 16)[end + 8 :], "little", signed=True)
         if chunk[:4] == b"data":
             sound = _describe(pipe.peek(end) + bytes(_SNIFFED_BYTES))
             if sound is None or sound.subtype not in _SAMPLE_BYTES:
                 return None
             pipe.read(end)
             length = size if size in _TRUSTED_LENGTHS else None
+            if size == 0xFFFF_FFFF and long_length > 0:
+                length = long_length
             return Layout(sound.rate, sound.channels, sound.subtype, length)
         end += size + size % 2
     return None

@@ -1,31 +1,19 @@
 """Cutting audio into pieces that the model can hear at once, and leaving out the silent ones.
 
-Speech is told from a room's noise by how its level changes, so a quiet voice is kept and a
-steady hum is not. Cuts depend only on the samples, never on how they arrived.
+Cuts depend only on the samples, never on how they arrived. boards/runtime/speech/cutter.c makes
+the same ones on a board.
 """
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
-from numpy.typing import NDArray
 
-from ...export.speech_usage import SAMPLE_RATE
+from .levels import BANDS, CHANGE_STEPS, STEP, band_powers, has_changes, is_audible, is_breath
 from .pcm import Samples
 
-STEP = SAMPLE_RATE // 10
-"""Levels are measured, and cuts made, this many samples apart. Shorter audio holds no word."""
-
-_WINDOW = np.hanning(STEP // 5)
-_BAND_EDGES = np.array([150, 650, 1250, 2250, 4000]) * len(_WINDOW) // SAMPLE_RATE
-_FLOOR = 10 ** (-75 / 10)
-"""Powers are relative to full scale. Changes below this one do not count."""
-_LOUD = 10 ** (-30 / 10)
-"""Above this, speech could be buried in steady noise, so the model is asked."""
-_CHANGE = 10 ** (9 / 10)
-_CHANGE_STEPS = 5
 _PAUSE_STEPS = 8
+_LONG_PAUSE_STEPS = 12
 # The quietest step wins, and among equals the one whose neighbours are quiet too.
 _CUT_WEIGHTS = np.array([1, 3, 30, 300, 30, 3, 1])
 
@@ -38,14 +26,19 @@ class Piece:
 
 
 class Cutter:
-    """Holds at most `max_samples`. A `live` one also ends a piece as soon as the speaker pauses."""
+    """Holds at most `max_samples`. A `live` one also ends a piece as soon as the speaker pauses.
 
-    def __init__(self, max_samples: int, *, live: bool) -> None:
+    With `at_long_pauses`, a recording is cut at those too. A piece has one language, and another
+    speaker may take over there.
+    """
+
+    def __init__(self, max_samples: int, *, live: bool, at_long_pauses: bool = False) -> None:
         self._most_steps = max(max_samples // STEP, 1)
         self._live = live
+        self._pause_steps = _PAUSE_STEPS if live else _LONG_PAUSE_STEPS if at_long_pauses else None
         self._start = 0
         self._steps: list[Samples] = []
-        self._powers = np.zeros((0, len(_BAND_EDGES) - 1))
+        self._powers = np.zeros((0, BANDS))
         self._rest = np.zeros(0, np.float32)
 
     def pieces(self, blocks: Iterable[Samples]) -> Iterator[Piece]:
@@ -61,9 +54,9 @@ class Cutter:
         for step in samples[:whole].reshape(-1, STEP):
             yield from self._make_room()
             self._steps.append(step.copy())
-            self._powers = np.vstack([self._powers, _band_powers(step)])
-            if self._live:
-                yield from self._end_at_pause()
+            self._powers = np.vstack([self._powers, band_powers(step)])
+            if self._pause_steps:
+                yield from self._end_at_pause(self._pause_steps)
 
     def finish(self) -> Iterator[Piece]:
         if len(self._rest):
@@ -72,8 +65,14 @@ class Cutter:
             yield Piece(piece.start, np.concatenate([piece.samples, self._rest]))
 
     def unfinished(self) -> Piece | None:
-        """The next piece so far, once it has something to hear. Its start will not move."""
-        return Piece(self._start, np.concatenate(self._steps)) if _audible(self._powers) else None
+        """The next piece so far, once it has something to hear."""
+        return self._piece(len(self._steps))
+
+    def _piece(self, count: int) -> Piece | None:
+        steps, powers = self._steps[:count], self._powers[:count]
+        if not is_audible(powers) or is_breath(powers, steps):
+            return None
+        return Piece(self._start, np.concatenate(steps))
 
     def _make_room(self) -> Iterator[Piece]:
         if len(self._steps) < self._most_steps:
@@ -82,36 +81,17 @@ class Cutter:
         loudness = np.convolve(padded, _CUT_WEIGHTS, "valid")[len(self._steps) // 2 :]
         yield from self._cut(len(self._steps) - int(loudness[::-1].argmin()))
 
-    def _end_at_pause(self) -> Iterator[Piece]:
-        if _changes(self._powers[-_PAUSE_STEPS:]):
+    def _end_at_pause(self, pause_steps: int) -> Iterator[Piece]:
+        if has_changes(self._powers[-pause_steps:]):
             return
-        if _changes(self._powers):
+        if has_changes(self._powers):
             yield from self._cut(len(self._steps))
-        elif not _audible(self._powers):
-            yield from self._cut(max(len(self._steps) - _CHANGE_STEPS, 0))
+        elif self._live and not is_audible(self._powers):
+            yield from self._cut(max(len(self._steps) - CHANGE_STEPS, 0))
 
     def _cut(self, count: int) -> Iterator[Piece]:
-        start, steps, powers = self._start, self._steps[:count], self._powers[:count]
+        piece = self._piece(count)
         self._start += count * STEP
         self._steps, self._powers = self._steps[count:], self._powers[count:]
-        if _audible(powers):
-            yield Piece(start, np.concatenate(steps))
-
-
-def _band_powers(step: Samples) -> NDArray[np.float64]:
-    frames = step.reshape(-1, len(_WINDOW))
-    spectra = np.fft.rfft((frames - frames.mean(axis=1, keepdims=True)) * _WINDOW)
-    power = (abs(spectra) ** 2).mean(axis=0) * (2 / len(_WINDOW) / (_WINDOW @ _WINDOW))
-    return np.asarray(np.add.reduceat(power, _BAND_EDGES)[:-1] + _FLOOR)
-
-
-def _changes(powers: NDArray[np.float64]) -> bool:
-    """Whether some band rises or falls as syllables make it."""
-    if len(powers) < 2:
-        return False
-    spans = sliding_window_view(powers, min(_CHANGE_STEPS, len(powers)), axis=0)
-    return bool((spans.max(axis=-1) > _CHANGE * spans.min(axis=-1)).any())
-
-
-def _audible(powers: NDArray[np.float64]) -> bool:
-    return _changes(powers) or bool((powers.sum(axis=1) > _LOUD).any())
+        if piece:
+            yield piece

@@ -1,6 +1,6 @@
 """What a transcription gives, as it goes and at the end."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 FinishReason = Literal["stop", "length"]
@@ -37,6 +37,8 @@ class Transcript:
     decode_tokens_per_s: float | None
     real_time_factor: float | None
     """The time spent on the device over the audio's length."""
+    warnings: list[str] = field(default_factory=list)
+    """What was wrong with the audio, such as a file that was cut short."""
 
     @property
     def text(self) -> str:

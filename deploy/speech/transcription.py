@@ -12,7 +12,7 @@ from ...boards.protocol import Request
 from ...export.errors import SkdeployError
 from ...export.speech_languages import language_id
 from ...export.speech_usage import SAMPLE_RATE, Usage
-from ..bundles.speech_details import Details
+from ..bundles.speech_details import Details, timestamp_ids
 from ..device.deployment import Deployment
 from ..device.listener import Listener
 from ..text.detokenizer import Detokenizer, Token
@@ -99,6 +99,7 @@ class Transcription(Closing):
         self._partials = partials and self._source.live and self._usage.reach is not None
         self._segments: list[Segment] = []
         self._samples = 0
+        self._guessed_start: int | None = None
         self._busy_s = self._decoding_s = 0.0
         self._decode_steps = 0
         self._first_token_s: float | None = None
@@ -125,6 +126,7 @@ class Transcription(Closing):
             first_token_s=self._first_token_s,
             decode_tokens_per_s=self._decode_steps / decoding if self._decode_steps else None,
             real_time_factor=self._busy_s / seconds if seconds else None,
+            warnings=self._source.warnings,
         )
 
     def _run(self) -> Generator[Event, None, None]:
@@ -136,7 +138,8 @@ class Transcription(Closing):
             raise
 
     def _listen(self) -> Iterator[Event]:
-        cutter = Cutter(self._usage.max_samples, live=self._source.live)
+        detects = len(self._prompt) < len(self._usage.prompt)
+        cutter = Cutter(self._usage.max_samples, live=self._source.live, at_long_pauses=detects)
         guessed_at = 0
         for block in self._source:
             self._samples += len(block)
@@ -159,16 +162,24 @@ class Transcription(Closing):
         return Request(self._prompt, positions - len(self._prompt))
 
     def _is_text(self, token: int) -> bool:
-        timestamps = self._usage.first_timestamp or self._manifest.vocab_size
-        return token < timestamps and token not in self._manifest.stop_ids
+        return token not in timestamp_ids(self._usage) and token not in self._manifest.stop_ids
+
+    def _forget_other_piece(self, piece: Piece) -> None:
+        """What the device heard for a guess may have turned out to be no speech."""
+        if self._guessed_start not in (None, piece.start):
+            self._listener.close()
+        self._guessed_start = None
 
     def _guess(self, piece: Piece) -> Partial:
+        self._forget_other_piece(piece)
+        self._guessed_start = piece.start
         start = time.perf_counter()
         ids = self._listener.decode_so_far(piece.samples, self._request(piece))
         self._busy_s += time.perf_counter() - start
         return Partial(self._tokenizer.decode(filter(self._is_text, ids)).strip())
 
     def _decode(self, piece: Piece) -> Iterator[Event]:
+        self._forget_other_piece(piece)
         request, detokenizer = self._request(piece), Detokenizer(self._tokenizer)
         ids, given = list(request.prompt), len(self._usage.prompt)
         times: list[float] = []

@@ -72,6 +72,11 @@ def smollm2_bundle():
     return Bundle.open(shared_file("smollm2", lambda path: build(checkpoints.SMOLLM2, output=path)))
 
 
+def whisper_tiny_bundle():
+    name = speech_checkpoints.WHISPER_TINY
+    return Bundle.open(shared_file("whisper-tiny", lambda path: build(name, output=path)))
+
+
 def copy_of(bundle, folder, **changes):
     """A valid bundle in `folder`, with `changes` to its manifest."""
     shutil.copytree(bundle.folder, folder)

@@ -14,6 +14,7 @@ import soundfile
 from skdeploy.deploy import SkdeployError
 from skdeploy.deploy.speech.audio import Source
 from skdeploy.deploy.speech.pieces import Cutter
+from tests.support.recordings import breath, conversation, encode, streamed, trimmed
 from tests.support.speech_checkpoints import RATE, babble, silence, speak
 from tests.support.speech_sentences import SENTENCES
 
@@ -44,12 +45,6 @@ def given(request, tmp_path):
 def read(audio):
     with Source(audio) as source:
         return np.concatenate([silence(0), *source])
-
-
-def encode(samples, format, subtype=None, rate=RATE):
-    buffer = io.BytesIO()
-    soundfile.write(buffer, samples, rate, subtype, format=format)
-    return buffer.getvalue()
 
 
 def chord(rate):
@@ -91,8 +86,25 @@ def test_every_format_gives_the_same_sound(format, subtype, rate, channels, tole
 
 @pytest.mark.parametrize("length", [0, 0x7FFF_F000, 0x8000_0000, 0xFFFF_FFFF])
 def test_a_wav_whose_recorder_never_wrote_its_length_is_read_to_the_end(length, given):
-    wav, claim = encode(SOUND, "WAV"), struct.pack("<I", length)
-    assert (read(given(wav[:4] + claim + wav[8:40] + claim + wav[44:])) == SOUND).all()
+    assert (read(given(streamed(encode(SOUND, "WAV"), length))) == SOUND).all()
+
+
+def test_a_stream_goes_on_after_a_header_like_its_first(given):
+    wav = streamed(encode(SOUND, "WAV"))
+    assert np.array_equal(read(given(wav * 3)), np.tile(SOUND, 3))
+
+
+@pytest.mark.parametrize("format", ["WAV", "RF64"])
+def test_a_wav_that_was_cut_short_is_read_with_a_warning(format, given):
+    with Source(given(encode(SOUND, format)[: -2 * RATE])) as source:
+        assert np.array_equal(np.concatenate([*source]), SOUND[:-RATE])
+    [warning] = source.warnings
+    assert "ends after 4.0 s, but its header gives 5.0 s" in warning
+
+
+@pytest.mark.parametrize("format", ["WAV", "FLAC"])
+def test_channels_that_cancel_are_not_averaged(format, given):
+    assert np.array_equal(read(given(encode(np.outer(SOUND, [1, -1]), format))), SOUND)
 
 
 def test_a_wav_s_other_chunks_are_not_sound(given):
@@ -161,6 +173,8 @@ def test_raw_pcm_comes_from_a_pipe_or_a_file_that_is_named_so(tmp_path):
         (lambda: encode(SOUND, "WAV") * 2, "past the 5.0 s"),
         (lambda: encode(SOUND, "WAV") + encode(SOUND, "RAW", "PCM_16"), "past the 5.0 s"),
         (lambda: encode(SOUND, "WAV") + b"luck" * 9000, "past the 5.0 s"),
+        (lambda: encode(SOUND, "RF64") * 2, "past the 5.0 s"),
+        (lambda: streamed(encode(SOUND, "WAV")) + encode(SOUND, "WAV", rate=8000), "joined"),
         (lambda: encode(SOUND, "FLAC") * 2, "past the 5.0 s|damaged after"),
         (lambda: encode(SOUND, "OGG") * 2, "past the 5.0 s"),
         (lambda: encode(SOUND, "MP3") * 2, "past the 5.0 s"),
@@ -185,22 +199,6 @@ def test_a_bad_path_or_array_is_refused(tmp_path):
     ]:
         with pytest.raises(SkdeployError, match=message):
             read(audio)
-
-
-def trimmed(sound):
-    loud = np.flatnonzero(abs(sound) > 0.01)
-    return sound[loud[0] : loud[-1]]
-
-
-def conversation(random):
-    """Utterances and pauses over a room's noise, and where each utterance lies."""
-    parts, spans = [], []
-    for text in random.choice(SENTENCES, 6):
-        parts += [silence(random.uniform(1.2, 3)), trimmed(speak(text))]
-        end = sum(map(len, parts))
-        spans.append((end - len(parts[-1]), end))
-    sound = np.concatenate(parts)
-    return sound + random.normal(0, 0.002, len(sound)).astype(np.float32), spans
 
 
 @pytest.mark.parametrize("live", [False, True])
@@ -238,6 +236,19 @@ def test_silence_hum_and_hiss_give_no_piece(live):
     hiss = np.random.RandomState(0).normal(0, 0.01, 10 * RATE)
     for sound in (silence(10), hum, hiss, SOUND[:1000], silence(0)):
         assert not list(Cutter(4 * RATE, live=live).pieces([sound.astype(np.float32)]))
+
+
+@pytest.mark.parametrize("noise", [0, 3e-4])
+def test_a_breath_gives_no_piece_but_a_word_as_soft_does(noise):
+    random = np.random.RandomState(0)
+
+    def is_heard(sound):
+        sound = np.concatenate([silence(1), sound, silence(1)])
+        sound += random.normal(0, noise, len(sound)).astype(np.float32)
+        return bool(list(Cutter(4 * RATE, live=True).pieces([sound])))
+
+    assert not any(is_heard(breath(random, seconds)) for seconds in (0.3, 0.6, 0.9))
+    assert all(is_heard(0.03 * speak(word)) for word in ("stop", "six", "off", "yes", "it"))
 
 
 def test_a_long_file_is_read_and_cut_in_bounded_memory(tmp_path):

@@ -115,9 +115,9 @@ def test_partials_are_skipped_while_behind_and_send_only_new_audio(moonshine, mo
     guessing, arrived, caught_up = threading.Event(), threading.Event(), threading.Event()
     start = Runtime.run
 
-    def counted(runtime, session, request, reuse, audio, threads):
+    def counted(runtime, session, request, reuse, audio, *rest):
         sent.append(len(audio.samples) - audio.kept)
-        return start(runtime, session, request, reuse, audio, threads)
+        return start(runtime, session, request, reuse, audio, *rest)
 
     monkeypatch.setattr(Runtime, "run", counted)
 

@@ -11,6 +11,7 @@ import pytest
 from skdeploy.deploy import Bundle, build, connect, push, transcribe
 from skdeploy.deploy.bundles.bundle import FileEntry
 from tests.support import speech_checkpoints as speech
+from tests.support.bundles import whisper_tiny_bundle
 from tests.support.speech_sentences import SENTENCES, word_error_rate
 from tests.support.talking import scripted_bundle
 
@@ -19,8 +20,8 @@ EXAMPLE = Path(__file__).parents[3] / "examples/voice_assistant.py"
 
 
 @pytest.fixture(scope="module")
-def q8(tmp_path_factory):
-    return build(speech.WHISPER_TINY, output=tmp_path_factory.mktemp("whisper") / "q8")
+def q8():
+    return whisper_tiny_bundle()
 
 
 def test_f32_gives_the_tokens_of_transformers(tmp_path):
