@@ -6,11 +6,10 @@ Each part builds one or two bundles, which later runs reuse. The expected tokens
 from tests/reference. Exits with 1 if a target is missed.
 """
 
-import argparse
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
 
+from benchmarks.targets import Row, megabytes, run_parts
 from benchmarks.timing import FUNCTION_GEMMA, WORK, model_source
 from skdeploy.boards.protocol import Request
 from skdeploy.deploy import Bundle, bench, build, connect
@@ -25,22 +24,12 @@ MOST_MEMORY_MB = 400
 LARGEST_EXTERNAL_MODULE_MB = 1
 
 
-@dataclass(frozen=True)
-class Row:
-    name: str
-    measured: str
-    target: str
-    met: bool
-
-
-def megabytes(name: str, size: int, limit: int) -> Row:
-    return Row(name, f"{size / 1e6:.2f} MB", f"{limit} MB", size <= limit * 1e6)
-
-
 def bundle_for(board: str, weights: Weights = "q8", *, external: bool = False) -> Bundle:
     output = WORK / f"{FUNCTION_GEMMA}-{board}-{weights}{'-external' if external else ''}"
     source = model_source(FUNCTION_GEMMA)
-    return build(source, board, weights=weights, external_weights=external, output=output)
+    # The sizes are those of the model itself. A two-stage head adds its estimate.
+    options = {"external_weights": external, "exact_head": board != "host"}
+    return build(source, board, weights=weights, output=output, **options)
 
 
 def tokens() -> Iterator[Row]:
@@ -72,23 +61,5 @@ def external() -> Iterator[Row]:
         yield megabytes(f"vmfb with external weights, {board} q8", size, LARGEST_EXTERNAL_MODULE_MB)
 
 
-PARTS = {part.__name__: part for part in (tokens, memory, boards, external)}
-
-
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"default: {' '.join(PARTS)}")
-    names = parser.parse_args().parts or list(PARTS)
-    if unknown := set(names) - set(PARTS):
-        parser.error(f"there is no part {unknown.pop()}")
-    print("| | Measured | Target | |\n|---|--:|--:|---|")
-    met = True
-    for row in (row for name in names for row in PARTS[name]()):
-        verdict = "met" if row.met else "MISSED"
-        print(f"| {row.name} | {row.measured} | {row.target} | {verdict} |", flush=True)
-        met &= row.met
-    return 0 if met else 1
-
-
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(run_parts(__doc__, [tokens, memory, boards, external]))
