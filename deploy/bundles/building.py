@@ -30,6 +30,7 @@ from .bundle import DEFAULT_BUNDLE, DEFAULT_MODEL, VOCABULARY, Bundle, Weights, 
 from .fit import SHORTEST_CONTEXT, check_bundle_fits, check_graphs_fit
 from .planning import plan_details, plan_language_model
 from .staging import Contents, Recipe, describe, staged
+from .text_tables import prepare_checker, write_language_tables
 
 Board = str | Path | Profile
 
@@ -103,6 +104,8 @@ def build_language_model(
         _check_model_fits(model, recipe)
         for path in text_files:
             shutil.copyfile(path, folder / Path(path).name)
+        if text_files:
+            prepare_checker()
         return _assemble_language(model, WeightPlan(weights), stop_ids, recipe, folder, progress)
 
     return _write(output, recipe, assemble, model=name)
@@ -177,6 +180,7 @@ def _assemble_checkpoint(
     checkpoint: Checkpoint, recipe: Recipe, folder: Path, *, progress: Progress
 ) -> Contents:
     checkpoint.copy_text_files(folder)
+    prepare_checker()
     if is_speech(checkpoint):
         from .speech import assemble
 
@@ -223,12 +227,13 @@ def _assemble_language(
         (folder / VOCABULARY).write_bytes(pack_vocabulary(texts))
     progress(_ANSWERING, 0, 0)
     write_language_answers(model, plan, compiled.max_positions, folder)
+    details = plan_details(plan) | write_language_tables(folder, model.vocab_size)
     return Contents(
         kind="language",
         compiled=compiled,
         vocab_size=model.vocab_size,
         stop_ids=stop_ids,
-        details={"model_positions": model.max_positions} | plan_details(plan),
+        details={"model_positions": model.max_positions} | details,
     )
 
 
@@ -238,6 +243,8 @@ def _toolchain() -> str:
     digest = hashlib.sha256(version("iree-base-compiler").encode())
     for package in (export, boards, deploy):
         folder = Path(package.__path__[0])
-        for path in sorted([*folder.rglob("*.py"), *folder.rglob("*.txt")]):
+        for path in sorted(
+            [*folder.rglob("*.py"), *folder.rglob("*.txt"), *folder.rglob("*.[ch]")]
+        ):
             digest.update(path.read_bytes())
     return digest.hexdigest()

@@ -17,7 +17,9 @@ from .fit import check_graphs_fit
 from .known import ANSWERS, centred, vowels
 from .reference import known_answer
 from .speech_details import Details
+from .speech_table import speech_settings
 from .staging import Contents, Recipe
+from .text_tables import write_text_tables
 
 _TEST_SAMPLES = 3 * SAMPLE_RATE // 4
 _TEST_TOKENS = 3
@@ -48,12 +50,13 @@ def assemble(checkpoint: Checkpoint, recipe: Recipe, folder: Path, progress: Pro
     progress("Computing the self test's answers", 0, 0)
     _write_answers(model, plan, folder)
     details = Details(usage=model.usage, state_widths=tuple(state_widths(model)))
+    tables = write_text_tables(folder, {"speech": speech_settings(model.usage)})
     return Contents(
         kind="speech",
         compiled=compiled,
         vocab_size=model.vocab_size,
         stop_ids=checkpoint.stop_ids,
-        details=details.model_dump(mode="json"),
+        details=details.model_dump(mode="json") | tables,
     )
 
 

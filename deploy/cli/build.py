@@ -93,6 +93,7 @@ def _build(settings: Settings) -> Bundle:
 
     from ...boards.checks import megabytes
     from ..bundles.building import build
+    from ..bundles.text_tables import REFUSED, UNCHECKED
     from ..device.runners import compiling_runtime
 
     with show_progress() as progress, compiling_runtime(profile, settings.runner, progress):
@@ -117,6 +118,13 @@ def _build(settings: Settings) -> Bundle:
             f"The context is {manifest.max_positions:,} of the model's {own_limit:,} positions: "
             f"the longest that {manifest.profile.name} can bind."
         )
+    for part, reason in manifest.details.get(REFUSED, {}).items():
+        note(
+            f"warning: `skd` will refuse what needs this model's {part}: {reason}\n"
+            "`skdeploy run` is not affected."
+        )
+    if reason := manifest.details.get(UNCHECKED):
+        note(f"warning: the tables for text will be checked only on the board: {reason}")
     note(
         f"{manifest.model} is ready for {manifest.profile.name}: {manifest.weights}, "
         f"{megabytes(manifest.device_bytes)}, in {time.monotonic() - start:.1f} s."

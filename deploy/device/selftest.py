@@ -1,7 +1,9 @@
 """The known-answer test: a wrong driver or CPU prints wrong tokens and exits 0."""
 
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from shlex import quote
 
 import numpy as np
 
@@ -14,6 +16,7 @@ from .listener import Listener
 from .session import Session, run_request, tokens_and_logits
 
 _WORST_MEDIAN_RANK = 1
+_TEXT_ANSWERS = "answers.table"
 
 
 class SelfTestError(SkdeployError):
@@ -32,7 +35,24 @@ class Example:
 
 def self_test(deployment: Deployment) -> None:
     """Raise unless the device gives the answers that NumPy gave when the bundle was built."""
+    text_differences = _ask_about_text(deployment)
     _TESTS[deployment.bundle.manifest.kind](deployment)
+    if differences := text_differences().strip():
+        raise SelfTestError(
+            f"{deployment.transport.name} failed the self test, and would read text wrongly.\n"
+            f"{differences}\n`skdeploy status` checks its files, and `skdeploy doctor` the device."
+        )
+
+
+def _ask_about_text(deployment: Deployment) -> Callable[[], str]:
+    """Queues the check of the board's own tokenizer and template, which only our runtime has."""
+    if not deployment.is_resident or _TEXT_ANSWERS not in deployment.paths:
+        return str
+    tables = [path for name, path in deployment.paths.items() if name.endswith(".table")]
+    line = deployment.transport.program_line([deployment.runner, "check-text", *tables])
+    return deployment.transport.ask(
+        f'(cd {quote(deployment.folder)} && {line}) 2>&1 || echo "It ended with status $?."'
+    )
 
 
 def check_answer(deployment: Deployment, expected: Array, actual: Array, tolerance: float) -> None:

@@ -91,7 +91,7 @@ def command_for():
 @pytest.mark.parametrize(
     ("board", "case"),
     [
-        pytest.param(board, case, id=f"{board}-{case.name}", marks=pytest.mark.xdist_group(board))
+        pytest.param(board, case, id=f"{board}-{case.name}")
         for board in THREADS
         for case in cases_for(board)
     ],

@@ -26,8 +26,6 @@ from tests.boards.kernel_cases import (
 )
 from tests.support.lavapipe import call_on_lavapipe
 
-pytestmark = pytest.mark.xdist_group("vulkan-kernels")
-
 SMALL_BINDING = 4096
 
 

@@ -28,8 +28,6 @@ from tests.support.bundles import tiny_bundle
 from tests.support.needs import need
 from tests.support.runners import input_flag, runner_command
 
-pytestmark = pytest.mark.xdist_group("vulkan-loop")
-
 LAYERS, POSITIONS, VOCABULARY = 4, 512, 1001
 # Each layer's cache just fits, but no two together, and neither the embedding nor the head.
 LIMIT = 150_000

@@ -51,7 +51,9 @@ _PROBES = {
     "vulkan-headers": ((VULKAN_HEADERS / "vulkan_core.h").exists, "apt install libvulkan-dev"),
 }
 _PACKAGES = {
+    "ansible-playbook": "ansible-core",
     "dropbear": f"dropbear-bin {_SERVER_TOOLS}",
+    "mksquashfs": "squashfs-tools",
     "qemu-aarch64": "qemu-user libstdc++6-arm64-cross",
     "qemu-arm": "qemu-user",
     "qemu-x86_64": "qemu-user",

@@ -1,9 +1,11 @@
-// The functions of skd.h. Each takes the model's lock, and turns a failure into a status.
+// The functions of skd.h. Each takes the model's lock for its work, and turns a failure into a
+// status.
 #include "engine/api.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "engine/reply.h"
 #include "engine/session.h"
 #include "os/pages.h"
 
@@ -123,6 +125,7 @@ skd_status skd_model_get_info(skd_model *model, skd_model_info *info, skd_error 
 void skd_model_close(skd_model *model) {
   if (!model) return;
   free_sessions(model);
+  close_tables(model->tables);
   close_vm(&model->vm);
   unmap(model->vocabulary.file);
   close_turns(&model->lock);
@@ -160,12 +163,37 @@ static void start(void *context) {
   start_request(call->session, &request);
 }
 
+skd_status start_steps(skd_session *session, const skd_request *request, skd_error *error) {
+  return make_call(start, &(Call){session->model, session, .input = request}, error);
+}
+
 skd_status skd_start(skd_session *session, const skd_request *request, skd_error *error) {
   if (!session || !request) return refuse_null(error);
   // Before the wait for the lock, so that a cancel which comes during it is not lost.
   session->cancelled = false;
-  return make_call(start, &(Call){session->model, session, .input = request}, error);
+  skd_status status = start_steps(session, request, error);
+  free_reply(session);
+  return status;
 }
+
+skd_status skd_start_chat(skd_session *session, const char *request, skd_error *error) {
+  if (!session || !request) return refuse_null(error);
+  session->cancelled = false;
+  return start_reply(session, NULL, request, error);
+}
+
+skd_status skd_start_text(skd_session *session, const char *prompt, const char *options,
+                          skd_error *error) {
+  if (!session || !prompt) return refuse_null(error);
+  session->cancelled = false;
+  return start_reply(session, prompt, options, error);
+}
+
+static void end_if_running(skd_session *session) {
+  if (session->request.is_running) end_request(session, SKD_CANCELLED, &(skd_event){0});
+}
+
+void end_steps(skd_session *session) { with_lock(session, end_if_running); }
 
 static void next(void *context) {
   const Call *call = context;
@@ -175,9 +203,13 @@ static void next(void *context) {
   write_struct(call->output, &event, sizeof event);
 }
 
+skd_status next_step(skd_session *session, skd_event *event, skd_error *error) {
+  return make_call(next, &(Call){session->model, session, .output = event}, error);
+}
+
 skd_status skd_next(skd_session *session, skd_event *event, skd_error *error) {
   if (!session || !event) return refuse_null(error);
-  return make_call(next, &(Call){session->model, session, .output = event}, error);
+  return (session->reply ? next_of_reply : next_step)(session, event, error);
 }
 
 void skd_cancel(skd_session *session) {

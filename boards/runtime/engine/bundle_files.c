@@ -1,5 +1,7 @@
 #include "engine/bundle_files.h"
 
+#include <limits.h>
+#include <stdlib.h>
 #include <unistd.h>
 
 #include "os/pages.h"
@@ -43,6 +45,12 @@ Bytes recorded_hash(Trap *trap, const Json *entry) {
 bool is_pushed(Trap *trap, Arena *arena, const char *folder) {
   // `push` leaves such a marker beside each file that it stores.
   return access(keep_text(trap, arena, "%s/" MANIFEST ".skdeploy", folder), F_OK) == 0;
+}
+
+Bytes pushed_hash(Trap *trap, Arena *arena, const char *folder) {
+  char *path = keep(trap, arena, PATH_MAX, 1);
+  if (!realpath(folder, path)) fail(trap, SKD_UNREADABLE, "cannot open %.300s", folder);
+  return bytes_of(strrchr(path, '/') + 1);
 }
 
 const char *listed_file(Trap *trap, Arena *arena, const char *folder, const char *name,

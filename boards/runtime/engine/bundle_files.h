@@ -16,6 +16,8 @@ const char *listed_file(Trap *trap, Arena *arena, const char *folder, const char
                         const Json *entry);
 // Whether `push` stored the manifest in `folder`.
 bool is_pushed(Trap *trap, Arena *arena, const char *folder);
+// The SHA-256 that such a manifest should have, which is its folder's name.
+Bytes pushed_hash(Trap *trap, Arena *arena, const char *folder);
 
 // Reads a manifest or an index, and makes it the file that damaged() blames.
 const Json *read_json_file(Trap *trap, Arena *arena, const char *path);

@@ -2,6 +2,7 @@
 #include "engine/model.h"
 
 #include "engine/bundle_files.h"
+#include "engine/tables.h"
 #include "os/pages.h"
 #include "os/threads.h"
 
@@ -142,6 +143,14 @@ static size_t default_budget(const Vm *vm) {
   return sizeof(size_t) == 4 && budget > MOST_CACHE_BYTES_32 ? MOST_CACHE_BYTES_32 : (size_t)budget;
 }
 
+static void open_own_tables(skd_model *model, const char *folder) {
+  model->tables = keep(&model->trap, &model->vm.arena, 1, sizeof *model->tables);
+  for (TableName name = 0; name < TABLE_COUNT; name++)
+    model->tables->all[name].path =
+        bundle_file(&model->trap, &model->vm.arena, folder, TABLE_FILES[name]);
+  open_tables(&model->trap, model->tables);
+}
+
 void open_model(skd_model *model, const char *path, const skd_model_options *options) {
   Trap *trap = &model->trap;
   Vm *vm = &model->vm;
@@ -151,6 +160,7 @@ void open_model(skd_model *model, const char *path, const skd_model_options *opt
   bool is_bundle = !extension || strcmp(extension, ".vmfb") != 0;
   if (is_bundle) {
     model->identity = hash_manifest(model, path);
+    open_own_tables(model, path);
     if (!weights) weights = bundle_file(trap, &vm->arena, path, "model.irpa");
     if (!vocabulary) vocabulary = bundle_file(trap, &vm->arena, path, "vocabulary.trie");
     path = bundle_file(trap, &vm->arena, path, "model.vmfb");

@@ -39,6 +39,7 @@ struct skd_model {
   bool can_rewind, checks_drafts, has_shortlist;
   Hearing hearing;
   Vocabulary vocabulary;  // It has no file unless the bundle does.
+  struct Tables *tables;  // NULL for a bare module
   const Function *decode, *prefill, *prefill_limit, *encode;
 
   const char *prefix_folder;  // or NULL

@@ -34,7 +34,8 @@ struct skd_session {
   Audio audio;
   Request request;
   Chooser chooser;
-  Object *logits;  // those of the last step, which events point into
+  struct Reply *reply;  // NULL for a request in ids. It belongs to the session's thread.
+  Object *logits;       // those of the last step, which events point into
 };
 
 // sessions.c

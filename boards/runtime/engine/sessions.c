@@ -1,6 +1,7 @@
 // A model's list of sessions, and the memory that their caches share.
 #include <stdlib.h>
 
+#include "engine/reply.h"
 #include "engine/session.h"
 
 static skd_session **closed_session(skd_model *model) {
@@ -28,6 +29,7 @@ static void free_all_but_cache(skd_session *session) {
   free(session->audio.samples.items);
   free(session->request.prompt.items);
   free(session->request.forced.items);
+  free_reply(session);
   free_chooser(&session->chooser);
   session->audio = (Audio){0};
   session->request = (Request){0};

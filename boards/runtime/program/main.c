@@ -4,6 +4,13 @@
 #include "program/program.h"
 
 static const char usage[] =
+    "skd run [PROMPT] [--bundle DIR] [--stream] [--json] [--audio FILE|-] ...\n"
+    "answers a prompt, chats or transcribes. `skd run --help` lists its options.\n\n"
+    "skd check [--bundle DIR]\n"
+    "hashes the bundles' files and tests their known answers. It exits with 0 if all is well.\n\n"
+    "The rest is for skdeploy itself.\n\n"
+    "skd check-text FILE.table...\n"
+    "prints where a bundle's tokenizer and template differ from the host's answers.\n\n"
     "skd connect --protocol=1 --model=BUNDLE|FILE.vmfb [--weights=FILE.irpa] [--steps=VERSION]\n"
     "            [--vocabulary=FILE.trie]\n"
     "            [--cache-dir=DIR] [--cache-key=TEXT] [--cache-mb=N]\n"
@@ -26,11 +33,15 @@ int report(const char *message) {
 }
 
 int main(int count, char **arguments) {
+  Bytes command = bytes_of(count > 1 ? arguments[1] : "");
+  if (equals(command, "run")) return run_command(count - 2, arguments + 2);
+  if (equals(command, "check")) return check_command(count - 2, arguments + 2);
+  if (equals(command, "check-text")) return check_text(count - 1, arguments + 1);
+  if (equals(command, "--version")) return printf("skd %s\n", skd_version()) < 0;
   for (int i = 1; i < count; i++) {
     if (strcmp(arguments[i], "--help") == 0) return fputs(usage, stdout) < 0;
     if (strcmp(arguments[i], "--dump_devices=vulkan") == 0) return dump_devices();
   }
-  if (count > 1 && strcmp(arguments[1], "connect") == 0)
-    return serve_connection(count - 2, arguments + 2);
+  if (equals(command, "connect")) return serve_connection(count - 2, arguments + 2);
   return run_once(count - 1, arguments + 1);
 }

@@ -6,8 +6,11 @@
 
 #include "hal/hal.h"
 
+int run_command(int count, char **arguments);       // run.c
+int check_command(int count, char **arguments);     // check.c
 int serve_connection(int count, char **arguments);  // connection.c
 int run_once(int count, char **arguments);          // one_shot.c
+int check_text(int count, char **arguments);        // check_text.c; the first is the command's name
 int dump_devices(void);                             // devices.c
 
 // main.c: prints the message on stderr, and returns 1.

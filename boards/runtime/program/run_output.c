@@ -95,6 +95,8 @@ void note(const char *format, ...) {
   write_text(STDERR_FILENO, bytes_of(strcat(line, "\n")));
 }
 
+void note_in_line(Bytes text) { write_text(STDERR_FILENO, take_until(&text, '\n')); }
+
 int note_error(const char *message) {
   note("error: %s", message);
   return 1;

@@ -84,3 +84,21 @@ uint32_t take_character(Bytes *text) {
     outcome = add_to_character(&character, &all, *text->data++);
   return outcome == FINISHED ? character.point : UINT32_MAX;
 }
+
+bool is_python_space(uint32_t point) {
+  return (point >= '\t' && point <= '\r') || (point >= 0x1c && point <= ' ') || point == 0x85 ||
+         point == 0xa0 || point == 0x1680 || (point >= 0x2000 && point <= 0x200a) ||
+         point == 0x2028 || point == 0x2029 || point == 0x202f || point == 0x205f ||
+         point == 0x3000;
+}
+
+Bytes without_outer_space(Bytes text) {
+  Bytes inner = {text.data, 0};
+  while (text.size) {
+    const uint8_t *start = text.data;
+    if (is_python_space(take_character(&text))) continue;
+    if (!inner.size) inner.data = start;
+    inner.size = (size_t)(text.data - inner.data);
+  }
+  return inner;
+}

@@ -31,3 +31,6 @@ static inline bool is_empty_set(const CharacterSet *set) {
 Outcome add_to_character(Character *character, const CharacterSet *set, uint8_t byte);
 // Returns the character at the start of `*text`, and takes it off. Bad UTF-8 gives UINT32_MAX.
 uint32_t take_character(Bytes *text);
+
+bool is_python_space(uint32_t point);
+Bytes without_outer_space(Bytes text);  // as Python's strip()

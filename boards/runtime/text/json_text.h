@@ -15,6 +15,13 @@ static inline Bytes bytes_in(const Array *text) {
   return text->items ? (Bytes){text->items, text->count} : bytes_of("");
 }
 
+// Puts a NUL after the text, which its count leaves out.
+static inline const char *as_string(Trap *trap, Array *text) {
+  append(trap, text, "", 1, 1);
+  text->count--;
+  return text->items;
+}
+
 // Appends what json.dumps(value, ensure_ascii=False) returns. NULL is written as null.
 void write_json(Trap *trap, const Json *value, Array *text);
 // The same, with no space after commas and colons.

@@ -94,10 +94,11 @@ static void enter(Matcher *matcher, Place *place, NodeId start, Locals locals, u
     } else if (node->kind >= NODE_COUNT) {
       if (passes(node, &at.locals)) visit_later(matcher, node->next, at.locals);
     } else {
-      Path path = {at.node,
-                   {node->kind == NODE_CHARACTER ? matched : 0},
-                   at.locals,
-                   .numeral = (Numeral){0}};
+      Path path;
+      memset(&path, 0, sizeof path);
+      path.node = at.node;
+      path.matched[0] = node->kind == NODE_CHARACTER ? matched : 0;
+      path.locals = at.locals;
       keep_path(matcher, place, &path);
     }
   }

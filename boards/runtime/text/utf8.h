@@ -1,7 +1,8 @@
-// Writes characters as UTF-8. text/characters.h reads them.
+// Writes characters as UTF-8, and checks text that comes from outside. text/characters.h reads
+// them.
 #pragma once
 
-#include "base.h"
+#include "text/characters.h"
 
 // Returns how many of the four bytes it took.
 static inline size_t encode_character(uint32_t point, uint8_t *bytes) {
@@ -15,4 +16,10 @@ static inline size_t encode_character(uint32_t point, uint8_t *bytes) {
 static inline void append_character(Trap *trap, Array *text, uint32_t point) {
   uint8_t bytes[4];
   append(trap, text, bytes, encode_character(point, bytes), 1);
+}
+
+static inline bool is_utf8(Bytes text) {
+  while (text.size)
+    if (take_character(&text) == UINT32_MAX) return false;
+  return true;
 }

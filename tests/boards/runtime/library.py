@@ -4,14 +4,13 @@ import ctypes
 import functools
 import os
 import subprocess
-import tempfile
 from contextlib import contextmanager
 from ctypes import POINTER, byref, c_char, c_char_p, c_float, c_int32, c_size_t, c_uint64, c_void_p
-from pathlib import Path
 
 import numpy as np
 
 from skdeploy.boards.runtime.portable import SOURCE_FOLDER
+from tests.support.bundles import shared_file
 from tests.support.needs import need
 
 # A longer campaign: SKDEPLOY_FUZZ=50 pytest tests/boards/runtime
@@ -27,7 +26,7 @@ SANITIZER_OPTIONS = {f"{name}_OPTIONS": "exitcode=99" for name in ("ASAN", "UBSA
 
 INVALID, NO_MEMORY, UNREADABLE, DAMAGED, UNSUPPORTED, DEVICE_FAILED, TOO_LONG = range(-1, -8, -1)
 IGNORE_STOPS, WITH_LOGITS, PREFILL_ONLY, NO_REUSE, NO_SPECULATION = 1, 2, 4, 8, 16
-PROGRESS, TOKEN, END = 1, 2, 3
+PROGRESS, TOKEN, END, TOOL_CALL = 1, 2, 3, 4
 STOPPED, LENGTH, CANCELLED = 1, 2, 3
 
 
@@ -45,11 +44,6 @@ def output(*command, environment=None, **options):
     return done.stdout
 
 
-@functools.cache
-def _folder():
-    return tempfile.TemporaryDirectory()
-
-
 def make(build, *arguments):
     need("cc", "make", "setarch")
     output("make", "-s", "-j2", "-C", SOURCE_FOLDER, f"BUILD={build}", *arguments)
@@ -58,10 +52,11 @@ def make(build, *arguments):
 @functools.cache
 def installed(kind="plain"):
     """The prefix that holds the library, built with one of `FLAGS`."""
-    prefix = Path(_folder().name, kind)
-    flags = " ".join([*FLAGS[kind], "-Werror"])
-    make(prefix / "build", "install", f"PREFIX={prefix}", f"CFLAGS={flags}")
-    return prefix
+    flags = f"CFLAGS={' '.join(FLAGS[kind])} -Werror"
+    return shared_file(
+        f"libskd-{kind}",
+        lambda prefix: make(prefix / "build", "install", f"PREFIX={prefix}", flags),
+    )
 
 
 @functools.cache
@@ -112,6 +107,13 @@ Event = _structure(
     (c_float, "logprob"),
     (c_void_p, "alternatives"),
     (c_size_t, "alternative_count"),
+    (c_void_p, "text"),
+    (c_size_t, "text_size"),
+    (c_char_p, "result"),
+    (c_size_t, "is_reasoning"),
+    (c_char_p, "call_id call_name call_arguments"),
+    (c_size_t, "prompt_count dropped_count"),
+    (ctypes.c_double, "start_s end_s"),
 )
 
 

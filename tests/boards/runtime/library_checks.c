@@ -198,6 +198,55 @@ static void check_allocations(void) {
   fail_in_turn(PAGES, true);
 }
 
+// Text. CACHE_DIR/requests holds JSON requests, each with a NUL after it.
+
+static void for_each_request(void (*use)(skd_session *, const char *)) {
+  char path[4096], *request = NULL;
+  snprintf(path, sizeof path, "%s/requests", cache_dir);
+  FILE *file = fopen(path, "r");
+  skd_model *model = open_model(1);
+  skd_session *session = open_session(model);
+  for (size_t size = 0; getdelim(&request, &size, 0, file) > 0;) use(session, request);
+  skd_model_close(model);
+  free(request);
+  fclose(file);
+}
+
+// Sums up the first `most` events, and reads every string in them.
+static skd_status digest_reply(skd_session *session, const char *request, int most,
+                               uint64_t *digest) {
+  skd_event event = {.size = sizeof event};
+  skd_status status = skd_start_chat(session, request, &error);
+  for (*digest = 0; status == SKD_OK && event.kind != SKD_END && most--;) {
+    status = skd_next(session, &event, &error);
+    if (status != SKD_OK || event.kind == SKD_PROGRESS) continue;
+    CHECK(!event.text || (!event.text[event.text_size] && strlen(event.result)));
+    *digest = 31 * *digest + (uint64_t)event.token + event.text_size + event.prompt_count;
+    if (event.kind == SKD_TOOL_CALL) *digest += strlen(event.call_arguments);
+  }
+  return status;
+}
+
+static void print_status(skd_session *session, const char *request) {
+  printf("%d\n", digest_reply(session, request, 3, &(uint64_t){0}));
+}
+
+static void check_requests(void) { for_each_request(print_status); }
+
+static void fail_reply_in_turn(skd_session *session, const char *request) {
+  uint64_t expected, digest;
+  CHECK(digest_reply(session, request, INT32_MAX, &expected) == SKD_OK);
+  for (long first = 0;; first++) {
+    failure = (Failure){HEAP, .first = first};
+    if (is_ok(digest_reply(session, request, INT32_MAX, &digest))) break;
+  }
+  CHECK(digest == expected && failure.seen <= failure.first);
+  printf("%ld\n", failure.first);
+  failure = (Failure){0};
+}
+
+static void check_text_allocations(void) { for_each_request(fail_reply_in_turn); }
+
 // Cancelling
 
 static _Atomic(skd_session *) to_cancel;
@@ -344,6 +393,8 @@ int main(int count, char **arguments) {
     const char *name;
     void (*run)(void);
   } checks[] = {{"allocations", check_allocations},
+                {"text-allocations", check_text_allocations},
+                {"requests", check_requests},
                 {"cancel", check_cancel},
                 {"threads", check_threads},
                 {"caller", check_caller},

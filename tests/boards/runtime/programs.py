@@ -3,40 +3,31 @@
 import functools
 import os
 import subprocess
-import tempfile
 from pathlib import Path
 
 from skdeploy.boards.features import host_arch
 from skdeploy.boards.runner import iree_runner, portable_runner
-from skdeploy.boards.runtime.portable import C_FLAGS, SOURCE_FOLDER
+from skdeploy.boards.runtime.portable import C_FLAGS
+from tests.boards.runtime.library import FLAGS, SANITIZER_OPTIONS, installed
+from tests.support.bundles import shared_file
 from tests.support.needs import need
 
 OURS = ["address", "host", "armv7"]
 
-_SANITIZERS = {"address": "address,undefined", "thread": "thread"}
+_SANITIZERS = ("address", "thread")
 _QEMU = {"armv7": ("qemu-arm", "cortex-a7"), "aarch64": ("qemu-aarch64", "cortex-a53")}
-# A report must not look like one of the runner's own refusals, which exit with 1.
-_ENVIRONMENT = {f"{name}_OPTIONS": "exitcode=99" for name in ("ASAN", "UBSAN", "TSAN")}
-
-
-@functools.cache
-def _folder():
-    return tempfile.TemporaryDirectory()
 
 
 def _sanitized(name):
-    need("cc", "setarch")
-    program = Path(_folder().name, name)
-    sources = [*SOURCE_FOLDER.rglob("*.c"), Path(__file__).with_name("failing_allocations.c")]
-    flags = [
-        *C_FLAGS,
-        f"-I{SOURCE_FOLDER}",
-        "-Werror",
-        f"-fsanitize={_SANITIZERS[name]}",
-        "-fno-sanitize-recover=all",
-    ]
-    wraps = "-Wl,--wrap=calloc,--wrap=realloc,--wrap=mmap64"
-    subprocess.run(["cc", *flags, *sources, wraps, "-lm", "-o", program], check=True)
+    def link(path):
+        objects = (installed(name) / "build").glob("**/*.o")
+        parts = [part for part in objects if part.name != "libskd.o"]
+        failing = Path(__file__).with_name("failing_allocations.c")
+        wraps = "-Wl,--wrap=calloc,--wrap=realloc,--wrap=mmap64"
+        flags = [*C_FLAGS, *FLAGS[name], wraps]
+        subprocess.run(["cc", *flags, *parts, failing, "-lm", "-o", path], check=True)
+
+    program = shared_file(f"skd-{name}", link)
     # Older sanitizers cannot place their shadow memory under a newer kernel's randomisation.
     return ["setarch", "--addr-no-randomize", program]
 
@@ -59,7 +50,7 @@ def command(runner):
 def run(runner, module, function, *flags, environment=None, timeout=120, **options):
     return subprocess.run(
         [*command(runner), f"--module={module}", f"--function={function}", *flags],
-        env=os.environ | _ENVIRONMENT | (environment or {}),
+        env=os.environ | SANITIZER_OPTIONS | (environment or {}),
         stdin=subprocess.DEVNULL,
         capture_output=True,
         encoding="utf-8",

@@ -7,8 +7,6 @@ import pytest
 
 from tests.boards.runtime.programs import refusal, refused, run
 
-pytestmark = pytest.mark.xdist_group("runner")
-
 ECHO = [
     "2x2xf32=[1.5 -2e-7][inf 123456789]",
     "3x2xf16=0.1,65504,6e-8,-2049,1e5,0",

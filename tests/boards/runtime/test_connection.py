@@ -16,8 +16,6 @@ from tests.boards.runtime.test_damage import span_of, with_bytes
 from tests.support import checkpoints, speech_checkpoints
 from tests.support.bundles import tiny_bundle
 
-pytestmark = pytest.mark.xdist_group("library")
-
 START, CANCEL, CLOSE = 1, 2, 3
 READY, TOKEN, END, FAILED = 1, 2, 3, 4
 HEADER = struct.Struct("<4I")

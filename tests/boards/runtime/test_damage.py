@@ -14,8 +14,6 @@ import pytest
 
 from tests.boards.runtime.programs import refusal, refused, run
 
-pytestmark = pytest.mark.xdist_group("runner")
-
 # A longer campaign: SKDEPLOY_FUZZ=50 pytest tests/boards/runner/test_damage.py
 EFFORT = int(os.environ.get("SKDEPLOY_FUZZ", "1"))
 

@@ -19,8 +19,6 @@ from tests.support import checkpoints
 from tests.support.bundles import tiny_bundle
 from tests.support.needs import need
 
-pytestmark = pytest.mark.xdist_group("library")
-
 ROOT = Path(__file__).parents[3]
 STRICT = ["-Wall", "-Wextra", "-Wpedantic", "-Werror"]
 WRAPPED = ["calloc", "realloc", "mmap64", "mremap", "munmap", "pthread_create", "pthread_join"]

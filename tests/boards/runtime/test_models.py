@@ -12,8 +12,6 @@ from tests.boards.runtime.programs import command, refusal, run
 from tests.support import checkpoints
 from tests.support.bundles import tiny_bundle
 
-pytestmark = pytest.mark.xdist_group("runner")
-
 PROMPT = list(range(5, 80))
 
 

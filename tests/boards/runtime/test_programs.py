@@ -6,8 +6,6 @@ import pytest
 
 from skdeploy.boards.runner import choose_runner, iree_runner
 
-pytestmark = pytest.mark.xdist_group("runner")
-
 ELF_MACHINES = {"armv7": 40, "aarch64": 183}
 
 

@@ -11,8 +11,6 @@ from tests.boards.runtime.library import EFFORT, Refusal, Session, open_model
 from tests.support import checkpoints, speech_checkpoints
 from tests.support.bundles import tiny_bundle
 
-pytestmark = pytest.mark.xdist_group("library")
-
 ALONE = skd.NO_REUSE | skd.IGNORE_STOPS
 # A position's last bits depend on whether it went in alone or in a chunk.
 TOLERANCE = 2e-3

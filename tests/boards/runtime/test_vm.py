@@ -8,8 +8,6 @@ import pytest
 from skdeploy.boards.compile import run_compiler
 from tests.boards.runtime.programs import OURS, refusal, run
 
-pytestmark = pytest.mark.xdist_group("runner")
-
 BINARY = ["add", "sub", "mul", "and", "or", "xor"]
 SIGNED = ["div", "rem", "min", "max"]
 FLOAT_UNARY = [

@@ -19,8 +19,6 @@ from tests.support import checkpoints
 from tests.support.bundles import tiny_bundle
 from tests.support.mali import failing, logged, mali, validated_mali
 
-pytestmark = pytest.mark.xdist_group("runner")
-
 CASE = checkpoints.reference("llama")[0]
 SPIRV_MAGIC = (0x07230203).to_bytes(4, "little")
 

@@ -22,8 +22,6 @@ from tests.support import checkpoints
 from tests.support.mali import logged, mali
 from tests.support.needs import need
 
-pytestmark = pytest.mark.xdist_group("approximations")
-
 SIZES = {"vocab_size": 16_003, "hidden_size": 160, "num_hidden_layers": 1}
 
 

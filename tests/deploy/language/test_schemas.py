@@ -86,7 +86,9 @@ def test_a_pydantic_model_comes_back_and_a_reply_can_be_begun(tiny):
         generate(tiny, "A tree", schema=Tree, begin="Sure")
 
 
-def test_what_is_not_enforced_is_checked_afterwards_and_fails_the_command(tiny, tmp_path, monkeypatch):
+def test_what_is_not_enforced_is_checked_afterwards_and_fails_the_command(
+    tiny, tmp_path, monkeypatch
+):
     monkeypatch.chdir(tmp_path)
     schema = {"enum": [4, 5], "multipleOf": 3}
     result = generate(tiny, "Hi", schema={"json_schema": {"name": "n", "schema": schema}})

@@ -4,6 +4,7 @@
 // where the exact result is not implemented.
 #pragma once
 
+#include "text/characters.h"
 #include "text/json_text.h"
 #include "text/template/table.h"
 
@@ -191,6 +192,4 @@ Value str_of(Machine *machine, Value value);
 
 // unicode.c
 Bytes next_character(Bytes *text, uint32_t *point);
-bool is_python_space(uint32_t point);
 bool is_printable(Machine *machine, uint32_t point);
-Bytes without_outer_space(Bytes text);

@@ -1,4 +1,4 @@
-// Spaces, case and printable characters. The last two follow the tables of the Python that built.
+// Case and printable characters, which follow the tables of the Python that built.
 #include "text/characters.h"
 #include "text/template/machine.h"
 
@@ -8,24 +8,6 @@ Bytes next_character(Bytes *text, uint32_t *point) {
   const uint8_t *start = text->data;
   *point = take_character(text);
   return (Bytes){start, (size_t)(text->data - start)};
-}
-
-bool is_python_space(uint32_t point) {
-  return (point >= '\t' && point <= '\r') || (point >= 0x1c && point <= ' ') || point == 0x85 ||
-         point == 0xa0 || point == 0x1680 || (point >= 0x2000 && point <= 0x200a) ||
-         point == 0x2028 || point == 0x2029 || point == 0x202f || point == 0x205f ||
-         point == 0x3000;
-}
-
-Bytes without_outer_space(Bytes text) {
-  Bytes inner = {text.data, 0};
-  while (text.size) {
-    const uint8_t *start = text.data;
-    if (is_python_space(take_character(&text))) continue;
-    if (!inner.size) inner.data = start;
-    inner.size = (size_t)(text.data - inner.data);
-  }
-  return inner;
 }
 
 // Returns how many of the sorted records start with a code point up to this one.
