@@ -48,7 +48,7 @@ Command = Sequence[str | Path]
 
 
 def first_text(command: Command) -> tuple[float, str]:
-    """Returns the seconds from starting a program to the first word that it prints, and all of it."""
+    """Returns the seconds from a program's start to its first word, and all that it prints."""
     began = time.perf_counter()
     quiet = subprocess.DEVNULL
     with subprocess.Popen(command, stdin=quiet, stdout=subprocess.PIPE, stderr=quiet) as process:
@@ -62,7 +62,7 @@ def first_text(command: Command) -> tuple[float, str]:
 
 
 def gguf_with_text(checkpoint: Checkpoint) -> Path:
-    """The other benchmarks' GGUF has no tokenizer or template, and llama.cpp's program needs both."""
+    """Adds the tokenizer and template, which llama.cpp's program needs, to the others' GGUF."""
     bare = peer_model(checkpoint, LLAMA, "q8")
     path = bare.with_name(f"{bare.name}-text")
     if path.exists():

@@ -139,6 +139,10 @@ static void give_token(Reply *reply, skd_event *event) {
   Trap *trap = &reply->trap;
   const skd_model *model = reply->session->model;
   reply->last_token = nanoseconds();
+  // The chooser's own go when the request ends, which this token may bring about.
+  if (event->alternative_count)
+    event->alternatives = memcpy(reply->alternatives, event->alternatives,
+                                 event->alternative_count * sizeof(skd_alternative));
   if (!reply->token_ids.count) reply->first_token = reply->last_token;
   append(trap, &reply->token_ids, &event->token, 1, sizeof event->token);
 

@@ -20,6 +20,7 @@ typedef struct Reply {
 
   Array token_ids;
   Array logprobs;                          // each token's JSON, with commas between
+  skd_alternative alternatives[SKD_MOST_ALTERNATIVES];
   skd_event last;                          // the last step's
   int64_t start, first_token, last_token;  // in nanoseconds
 

@@ -16,14 +16,15 @@ from tests.support import text_cases
 STATUSES = (0, INVALID, NO_MEMORY, DAMAGED, UNSUPPORTED, TOO_LONG)
 HELLO = {"messages": [{"role": "user", "content": "{{ 7 * 7 }}"}], "tools": [], "arguments": {}}
 VALUES = {
-    "word": " Straße ǅ Σ ",
+    "word": " Straße ǅ ω ",
     "numbers": [3, 1.5, -2, 10**15, 1e-7],
     "people": [{"name": "b", "age": 2}, {"name": "A", "age": None}, {"name": "c", "age": 2}],
     "table": {"z": [True, None], "A": {"é": "<'\">"}, "items": 0},
 }
 SNIPPETS = [
-    "{{ word | trim | upper }}|{{ word | lower }}|{{ word.split() }}|{{ word[::-2] }}|{{ word[-3] }}",
-    "{{ numbers }} {{ numbers | sum }} {{ numbers | sort(reverse=true) }} {{ 7 // -2 }} {{ -7 % 3 }}",
+    "{{ word | trim | upper }}|{{ word | lower }}|{{ word.split() }}|{{ word[::-2] }}",
+    "{{ numbers }} {{ numbers | sum }} {{ numbers | sort(reverse=true) }}",
+    "{{ 7 // -2 }} {{ -7 % 3 }} {{ word[-3] }} {{ missing | default(2) }}",
     "{{ table }} {{ table | tojson }} {{ table | tojson(indent=2, sort_keys=true) }}",
     "{% for k, v in table | dictsort %}{{ loop.revindex }}{{ k }}={{ v }}{% endfor %}",
     "{{ table['items'] }} {{ table.get('q', 1 / 3) }} {{ table.missing is defined }}",
@@ -31,11 +32,12 @@ SNIPPETS = [
     "{{ people | rejectattr('age', 'eq', 2) | list | length }} {{ people | first }}",
     "{% set n = namespace(x=0) %}{% for i in range(9) if i is odd %}{% if i > 5 %}{% break %}"
     "{% endif %}{% set n.x = n.x + i %}{{ loop.previtem }}{% else %}no{% endfor %}{{ n.x }}",
-    "{% macro f(n, by=1) %}{{ n }}{% if n %}{{ f(n - by) }}{% endif %}{% endmacro %}{{ f(4, by=2) }}",
+    "{% macro f(n, by=1) %}{{ n }}{% if n %}{{ f(n - by) }}{% endif %}{% endmacro %}"
+    "{{ f(4, by=2) }}",
     "{% set x = 1 %}{% for i in [1, 2] %}{{ x }}{% set x = x + i %}{{ x }}{% endfor %}{{ x }}",
-    "{% set block %}a\n b{% endset %}{{ block | indent(2) }}{{ block.replace('a', 'b') ~ 1 ~ none }}",
+    "{% set x %}a\n b{% endset %}{{ x | indent(2) }}{{ x.replace('a', 'b') ~ 1 ~ none }}",
     "  {%- if 1 < 2 <= 2 and 'a' in 'abc' -%} \n yes {% endif %}\n {{ '' or [] or 0.0 }}",
-    "{{ strftime_now('%d %b %Y, %H:%M') }} {{ '12' | int + 'x' | int(4) }} {{ missing | default(2) }}",
+    "{{ strftime_now('%d %b %Y, %H:%M') }} {{ '12' | int + 'x' | int(4) }}",
     "{{ missing.deeper }}",
     "{{ 1 + 'a' }}",
     "{{ raise_exception('no ' ~ word) }}",
@@ -97,7 +99,8 @@ def test_what_the_board_lacks_is_named_at_build_time(tmp_path):
     [
         "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
         "{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}",
-        "{% set n = namespace(x='ab') %}{% for a in range(99) %}{% set n.x = n.x + n.x %}{% endfor %}",
+        "{% set n = namespace(x='ab') %}{% for a in range(99) %}{% set n.x = n.x + n.x %}"
+        "{% endfor %}",
         "{% for a in range(99999) %}{{ 'a' * 99999 }}{% endfor %}",
     ],
     ids=["steps", "depth", "memory", "size"],

@@ -60,7 +60,7 @@ void pass_on(Encoder *encoder, Piece piece, size_t start, size_t end) {
   run_step(encoder, (Piece){part, piece.is_first && start == 0, piece.step + 1});
 }
 
-static void check_text(Trap *trap, Bytes text) {
+static void check_characters(Trap *trap, Bytes text) {
   for (size_t at = 0, count = 0; at < text.size; count++) {
     if (count == MAX_TEXT_CHARACTERS)
       fail(trap, SKD_TOO_LONG, "the text is longer than the limit of %d characters; shorten it",
@@ -112,7 +112,7 @@ static void free_encoder(void *context) {
 
 void encode_text(Trap *trap, const Tokenizer *tokenizer, Bytes text, bool add_special_tokens,
                  Array *ids) {
-  check_text(trap, text);
+  check_characters(trap, text);
   Encoder encoder = {{trap, tokenizer}, text, add_special_tokens, ids, .moves_left = SPARE_MOVES};
   use_table(trap, encode, free_encoder, &encoder);
 }
