@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from importlib.metadata import distribution
+from importlib.metadata import distribution, distributions
 from pathlib import Path
 
 from ...boards.runtime.libraries import make_variable, shared_library, static_library
@@ -113,6 +113,8 @@ def licence_warning(bundle: Bundle) -> str | None:
 
 def _apache_licence() -> bytes:
     """The Apache License 2.0, which is also skdeploy's own."""
-    if text := distribution("skdeploy").read_text("licenses/LICENSE"):
-        return text.encode()
+    # A checkout's own egg-info may come first, and has none.
+    for installed in distributions(name="skdeploy"):
+        if text := installed.read_text("licenses/LICENSE"):
+            return text.encode()
     raise SkdeployError("This installation of skdeploy lacks its LICENSE file. Install it again.")

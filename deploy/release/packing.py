@@ -12,6 +12,7 @@ from ...boards.runtime.portable import Libc
 from ...export.errors import SkdeployError
 from ...export.progress import Progress, silent
 from ..bundles.bundle import Bundle, FileEntry
+from ..bundles.text_tables import REFUSED
 from . import debian
 from .archives import write_deb, write_tar
 from .overlay import (
@@ -97,8 +98,13 @@ def pack(
             if Bundle.open(bundle.folder) != bundle:
                 raise SkdeployError(f"{bundle.folder} was built again meanwhile. Pack it again.")
     written = FileEntry.of(path)
-    warnings = tuple(filter(None, map(licence_warning, models)))
-    return PackResult(path, written.size, written.sha256, name, arch, libc, warnings)
+    warnings = [
+        f"`skd` will refuse what needs the {part} of {bundle.manifest.model}: {reason}"
+        for bundle in models
+        for part, reason in bundle.manifest.details.get(REFUSED, {}).items()
+    ]
+    warnings += filter(None, map(licence_warning, models))
+    return PackResult(path, written.size, written.sha256, name, arch, libc, tuple(warnings))
 
 
 def _check_choice(name: str, value: object, choices: Sequence[str | None]) -> None:

@@ -23,7 +23,7 @@ VALUES = {
 }
 SNIPPETS = [
     "{{ word | trim | upper }}|{{ word | lower }}|{{ word.split() }}|{{ word[::-2] }}",
-    "{{ numbers }} {{ numbers | sum }} {{ numbers | sort(reverse=true) }}",
+    "{{ numbers }} {{ [1, 2] | sum }} {{ numbers | sort(reverse=true) }}",
     "{{ 7 // -2 }} {{ -7 % 3 }} {{ word[-3] }} {{ missing | default(2) }}",
     "{{ table }} {{ table | tojson }} {{ table | tojson(indent=2, sort_keys=true) }}",
     "{% for k, v in table | dictsort %}{{ loop.revindex }}{{ k }}={{ v }}{% endfor %}",

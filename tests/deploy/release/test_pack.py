@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from skdeploy.boards import load_profile
 from skdeploy.boards.runtime.portable import portable_runner
 from skdeploy.deploy import Bundle, SkdeployError, pack
 from skdeploy.deploy.bundles.bundle import FileEntry
@@ -144,7 +145,7 @@ def test_a_part_that_the_board_refuses_is_warned_of(old, tmp_path):
 
 def test_what_cannot_be_packed_is_refused_and_leaves_the_output_alone(both, new, tmp_path):
     language, speech = both
-    arm = speech.manifest.profile.model_copy(update={"arch": "armv7", "cpu_features": ()})
+    arm = load_profile("arm32")
     earlier = {name: x for name, x in language.manifest.files.items() if ".table" not in name}
     damaged = copy_of(language, tmp_path / "damaged")
     flip_byte(damaged.folder / "model.vmfb")
