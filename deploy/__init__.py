@@ -22,6 +22,9 @@ if TYPE_CHECKING:
     from .release.history import ReleaseStatus, rollback, status
     from .release.packing import PackResult, pack
     from .release.pushing import PushResult, push, push_all
+    from .release.server_settings import ServerSettings
+    from .release.service import ServiceStatus, install_service, uninstall_service
+    from .release.serving import Server, serve
     from .speech.transcript import Partial, Segment, Transcript
     from .speech.transcription import Transcription, transcribe
     from .text.detokenizer import Token
@@ -45,6 +48,9 @@ else:
             ".release.history": ["ReleaseStatus", "rollback", "status"],
             ".release.packing": ["PackResult", "pack"],
             ".release.pushing": ["PushResult", "push", "push_all"],
+            ".release.server_settings": ["ServerSettings"],
+            ".release.service": ["ServiceStatus", "install_service", "uninstall_service"],
+            ".release.serving": ["Server", "serve"],
             ".language.options": ["ReplyOptions"],
             ".language.reply": ["Reply", "Result"],
             ".text.detokenizer": ["Token"],
@@ -78,6 +84,9 @@ __all__ = [
     "RunnerError",
     "Segment",
     "SelfTestError",
+    "Server",
+    "ServerSettings",
+    "ServiceStatus",
     "SkdeployError",
     "Token",
     "ToolCall",
@@ -91,13 +100,16 @@ __all__ = [
     "connect",
     "doctor",
     "generate",
+    "install_service",
     "load_tools",
     "pack",
     "push",
     "push_all",
     "rollback",
+    "serve",
     "status",
     "stream",
     "transcribe",
+    "uninstall_service",
     "verify",
 ]

@@ -20,6 +20,7 @@ COMMANDS = (
     "build",
     "push",
     "run",
+    "serve",
     "pack",
     "export",
     "boards",

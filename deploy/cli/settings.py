@@ -46,6 +46,9 @@ class Settings(Preferences):
     schema_file: File | None = Field(default=None, alias="schema")
     drop_oldest: StrictBool = False
     language: Text | None = None
+    listen: Text | None = None
+    wyoming: Text | None = None
+    api_key_file: File | None = None
 
     def device_for(self, profile: Profile) -> str:
         return self.device or profile.device or LOCAL

@@ -36,23 +36,27 @@ def command(
     accept_host_key: AcceptHostKeyOption = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Show the releases on a board, and check their files."""
+    """Show the releases and the server on a board, and check their files."""
     from ...boards.checks import megabytes
-    from ..release.history import status
-    from ..transport import NO_PUSH
+    from ..release.history import list_releases
+    from ..release.releases import Store
+    from ..release.service import service_status
+    from ..transport import NO_PUSH, open_transport
     from .settings import load_settings
 
     settings = load_settings(bundle=bundle, device=device, remote_dir=remote_dir)
     device = device_of(settings)
-    with show_progress() as progress:
-        releases = status(
-            device,
-            remote_dir=settings.remote_dir,
-            accept_host_key=accept_host_key,
-            progress=progress,
-        )
+    releases, server = [], None
+    if device not in NO_PUSH:
+        with (
+            open_transport(device, accept_host_key=accept_host_key) as transport,
+            show_progress() as progress,
+        ):
+            store = Store(transport, settings.remote_dir)
+            releases, server = list_releases(store, progress), service_status(store)
     if as_json:
-        print_json({"device": device, "releases": [asdict(release) for release in releases]})
+        listed = [asdict(release) for release in releases]
+        print_json({"device": device, "releases": listed, "server": server and asdict(server)})
     elif device in NO_PUSH:
         print(f"`{device}` runs a bundle where it lies. Name a board with --device.")
     elif not releases:
@@ -84,6 +88,9 @@ def command(
             "files",
         ]
         print_table([titles, *rows])
+    if server and not as_json:
+        state = "answers" if server.answers else "does not answer"
+        print(f"The server, which {server.init} starts, {state} at {server.listen}.")
     if any(release.live and release.faults for release in releases):
         raise SkdeployError(
             "A live release is damaged. Run `skdeploy push` to repair it, or `skdeploy rollback`."

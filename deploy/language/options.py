@@ -13,23 +13,11 @@ from ...boards.tomlfile import validate
 from ...export.errors import SkdeployError
 from ..device.runtime import Rules
 from ..text.call_formats import REASONING
-from ..text.files import read_settings
+from ..text.generation import model_defaults
 from ..text.prompt import Prompter
 from ..text.schemas import Schema, parameters_of, schema_text
 from ..text.tools import Tool, tool_names
 from .preferences import Preferences
-
-_UNAPPLIED = {
-    "no_repeat_ngram_size": 0,
-    "bad_words_ids": None,
-    "sequence_bias": None,
-    "min_length": 0,
-    "min_new_tokens": 0,
-    "forced_bos_token_id": None,
-    "forced_eos_token_id": None,
-    "num_beams": 1,
-}
-"""What else in generation_config.json changes transformers' greedy decode, and its defaults."""
 
 
 class ReplyOptions(TypedDict, total=False):
@@ -137,25 +125,9 @@ def with_model_defaults(
     rules: Rules, options: Options, folder: Path, vocab_size: int, *, can_apply: bool
 ) -> tuple[Rules, list[str]]:
     """Adds what generation_config.json asks of a greedy decode, and warns of what cannot be."""
-    path = folder / "generation_config.json"
-    config, defaults = read_settings(path), dict[str, Any]()
-    try:
-        if options.repetition_penalty is None and (config.get("repetition_penalty") or 1) != 1:
-            defaults["repetition_penalty"] = float(config["repetition_penalty"])
-        for key, field in [
-            ("suppress_tokens", "suppressed_ids"),
-            ("begin_suppress_tokens", "first_suppressed_ids"),
-        ]:
-            if ids := {int(x) for x in config.get(key) or () if 0 <= x < vocab_size}:
-                defaults[field] = tuple(sorted(ids))
-    except (TypeError, ValueError) as error:
-        raise SkdeployError(f"{path} has a penalty or a list of tokens that is not one.") from error
-    unapplied = [
-        key for key, plain in _UNAPPLIED.items() if config.get(key) and config[key] != plain
-    ]
-    warnings = [
-        f"The model's generation_config.json sets {key}, which is not applied." for key in unapplied
-    ]
+    defaults, warnings = model_defaults(folder, vocab_size)
+    if options.repetition_penalty is not None:
+        defaults.pop("repetition_penalty", None)
     if can_apply or not defaults:
         return replace(rules, **defaults), warnings
     lost = (

@@ -50,11 +50,11 @@ def connect(
         on_failure.enter_context(transport)
         check_files = None
         if opened and isinstance(transport, LocalTransport):
-            deployment = _in_place(opened, transport, runner, progress)
+            deployment = deploy_in_place(opened, transport, runner, progress)
         else:
             store = Store(transport, remote_dir)
             index, facts = store.ask_index(), store.ask_facts()
-            release = _live_release(store, index(), opened, kind, follow_rollback)
+            release = live_release(store, index(), opened, kind, follow_rollback)
             if opened and release.id != opened.id:
                 progress(f"{device} was rolled back; using its live release {release.id}", 0, 0)
             if not opened or release.id != opened.id:
@@ -116,7 +116,7 @@ def _fetch(store: Store, file: StoredFile, folder: Path) -> None:
     Path(partial.name).replace(path)
 
 
-def _in_place(
+def deploy_in_place(
     bundle: Bundle, transport: Transport, runner: str | None, progress: Progress
 ) -> Deployment:
     facts = gather_facts(transport.run, str(bundle.folder))
@@ -137,7 +137,7 @@ def _in_place(
     )
 
 
-def _live_release(
+def live_release(
     store: Store, index: Index, bundle: Bundle | None, kind: str, follow_rollback: bool
 ) -> Release:
     kind = bundle.manifest.kind if bundle else kind

@@ -7,6 +7,7 @@ from ...boards.runtime.libraries import make_variable
 from ...boards.runtime.portable import OLDEST_GLIBC, Libc
 from .archives import md5_sums
 from .overlay import File, Overlay
+from .service_files import SETTINGS
 
 # For each architecture: Debian's name, and its folder of glibc's libraries.
 _ARCHITECTURES = {
@@ -53,6 +54,16 @@ def control_files(
     }
     text = "".join(f"{key}: {value}\n" for key, value in fields.items() if value)
     files = {"control": File(text.encode()), "md5sums": File(sums)}
+    files["postinst"] = _script("configure", "systemctl daemon-reload; systemctl try-restart skd")
     if "runtime" in parts:
+        files["conffiles"] = File(f"{SETTINGS}\n".encode())
+        files["prerm"] = _script("remove", "systemctl disable --now skd")
         files["triggers"] = File(b"activate-noawait ldconfig\n")
     return files
+
+
+def _script(action: str, commands: str) -> File:
+    """A server that is running moves to what was installed, and stops if it is removed."""
+    is_live = '[ -z "$DPKG_ROOT" ] && [ -d /run/systemd/system ]'
+    text = f'#!/bin/sh\nif [ "$1" = {action} ] && {is_live}; then {commands}; fi\nexit 0\n'
+    return File(text.encode(), 0o755)

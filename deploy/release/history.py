@@ -37,14 +37,17 @@ def status(
     if device in NO_PUSH:
         return []
     with open_transport(device, accept_host_key=accept_host_key, password=password) as transport:
-        store = Store(transport, remote_dir)
-        histories = store.read_index().releases.values()
-        progress(f"Checking the files on {device}", 0, 0)
-        return [
-            _status(store, release, live=release is history[0])
-            for history in histories
-            for release in history
-        ]
+        return list_releases(Store(transport, remote_dir), progress)
+
+
+def list_releases(store: Store, progress: Progress) -> list[ReleaseStatus]:
+    histories = store.read_index().releases.values()
+    progress(f"Checking the files on {store.transport.name}", 0, 0)
+    return [
+        _status(store, release, live=release is history[0])
+        for history in histories
+        for release in history
+    ]
 
 
 def rollback(

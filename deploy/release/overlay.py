@@ -12,6 +12,8 @@ from ...export.errors import SkdeployError
 from ...export.progress import Progress
 from ..bundles.bundle import MANIFEST, Bundle
 from ..bundles.known import ANSWERS
+from .server_settings import DEFAULT_LISTEN
+from .service_files import INITS, SETTINGS, UNPRIVILEGED, settings_text
 
 MODELS = "usr/share/skdeploy"
 DOCUMENTS = "usr/share/doc"
@@ -60,6 +62,19 @@ def runtime_files(
         f"{library_folder}/libskd.so": Link(shared.name),
         f"{library_folder}/pkgconfig/skd.pc": File(description.encode()),
     }
+
+
+def service_files(*, only_systemd: bool) -> Overlay:
+    """Of these, only BusyBox init's starts the server without being enabled."""
+    options = [("listen", DEFAULT_LISTEN), ("user", UNPRIVILEGED)]
+    files = {SETTINGS[1:]: File(settings_text(options).encode())}
+    for name, init in INITS.items():
+        text = init.text("/usr/bin/skd", None).encode()
+        if name == "systemd":
+            files["usr/lib/systemd/system/skd.service"] = File(text)
+        elif not only_systemd:
+            files[init.path[1:]] = File(text, 0o755)
+    return files
 
 
 def runtime_licence(*, is_static: bool) -> bytes:

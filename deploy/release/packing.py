@@ -24,6 +24,7 @@ from .overlay import (
     model_licence,
     runtime_files,
     runtime_licence,
+    service_files,
 )
 
 Format = Literal["tar", "deb"]
@@ -80,6 +81,7 @@ def pack(
         if only != "models":
             folder = debian.library_folder(arch, libc) if format == "deb" else "usr/lib"
             overlay |= runtime_files(arch, libc, folder, is_static=is_static, progress=progress)
+            overlay |= service_files(only_systemd=format == "deb")
             overlay[f"{DOCUMENTS}/{name}/copyright"] = File(runtime_licence(is_static=is_static))
         for bundle, kind in zip(models, kinds, strict=True):
             overlay |= model_files(bundle)

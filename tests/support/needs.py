@@ -47,6 +47,7 @@ _PROBES = {
     "lavapipe": (find_lavapipe, _GET_LAVAPIPE),
     "mount-namespace": (_can_mount, "run as a user who may `unshare --map-root-user --mount`"),
     "nss-wrapper": (find_nss_wrapper, f"apt install {_SERVER_TOOLS}"),
+    "root": (lambda: os.getuid() == 0, "run as root, which the service tests give up in turn"),
     "validation-layer": (find_validation_layer, "apt install vulkan-validationlayers"),
     "vulkan-headers": ((VULKAN_HEADERS / "vulkan_core.h").exists, "apt install libvulkan-dev"),
 }
@@ -58,6 +59,7 @@ _PACKAGES = {
     "qemu-arm": "qemu-user",
     "qemu-x86_64": "qemu-user",
     "spirv-val": "spirv-tools",
+    "systemd-analyze": "systemd",
     "ssh-keygen": "openssh-client",
     "sshd": f"openssh-server {_SERVER_TOOLS}",
 }

@@ -129,6 +129,7 @@ class OpenSsh(Board):
             "ListenAddress": f"127.0.0.1:{self.port}",
             "Banner": self.folder / "banner",
             "PidFile": "none",
+            "DisableForwarding": "yes",
             "StrictModes": "no",
             "PermitRootLogin": "yes",
             "PermitEmptyPasswords": "yes",
@@ -155,7 +156,7 @@ class Dropbear(Board):
         run(find_program("dropbearkey"), "-t", "ed25519", "-f", key)
         banner.write_text("Welcome to Buildroot\n")
         files = ["-r", key, "-b", banner, "-P", self.folder / "pid"]
-        return [find_program("dropbear"), "-FEB", f"-p127.0.0.1:{self.port}", *files, "-c", login]
+        return [find_program("dropbear"), "-FEBjk", f"-p127.0.0.1:{self.port}", *files, "-c", login]
 
     def _prepare(self, programs):
         return {}

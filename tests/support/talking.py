@@ -1,13 +1,11 @@
 """Bundles whose replies a test can predict or read back."""
 
-import atexit
 import functools
 import itertools
 import json
 import re
 import shutil
 import string
-import tempfile
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -56,6 +54,7 @@ SCRIPTS = {
     "5": ["<tool_call>", "{oops}", "</tool_call>", "<eos>"],
     "6": ["tick\n", "tock\n", "tick\n"],
     "7": ["Fine", "overflow"],
+    "8": ["<think>", "\nHm.", "</think>\n", "\nYes", "<eos>"],
 }
 """The tokens that follow a prompt, by its last character. 6 never ends, and 7 overflows f32."""
 SCRIPTED_LIMIT = 32_768
@@ -71,8 +70,10 @@ _TEMPLATE = (
 @functools.cache
 def scripted_bundle():
     """A real Llama whose layer adds nothing and whose head maps each token to the next."""
-    root = Path(tempfile.mkdtemp(prefix="skdeploy-test-"))
-    atexit.register(shutil.rmtree, root, ignore_errors=True)
+    return Bundle.open(bundles.shared_file("scripted", _build_scripted) / "bundle")
+
+
+def _build_scripted(root):
     folder = checkpoints.write(
         root / "scripted",
         vocab_size=400,
@@ -82,7 +83,7 @@ def scripted_bundle():
     )
     _write_weights(folder, _extend_tokenizer(folder))
     (folder / "chat_template.jinja").write_text(_TEMPLATE)
-    return build(folder, "host", weights="f32", output=root / "bundle")
+    build(folder, "host", weights="f32", output=root / "bundle")
 
 
 def _extend_tokenizer(folder):

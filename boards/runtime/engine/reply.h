@@ -19,7 +19,7 @@ typedef struct Reply {
   size_t room;  // for tokens, in the model's context
 
   Array token_ids;
-  Array logprobs;                          // each token's JSON, with commas between
+  Array logprobs;  // each token's JSON, with commas between
   skd_alternative alternatives[SKD_MOST_ALTERNATIVES];
   skd_event last;                          // the last step's
   int64_t start, first_token, last_token;  // in nanoseconds

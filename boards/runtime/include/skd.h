@@ -1,4 +1,4 @@
-// libskd runs a skdeploy bundle inside your program. examples/stream_ids.c shows it in use.
+// libskd runs a skdeploy bundle inside your program. examples/voice_command.c shows it in use.
 //
 //   Text:  skd_model_open, skd_session_open, then for each request skd_start_text or
 //          skd_start_chat, and skd_next until SKD_END. skd_start takes token ids instead.
@@ -234,7 +234,7 @@ SKD_API skd_status skd_start(skd_session *session, const skd_request *request, s
 //
 //   {"messages": [{"role": "user", "content": "Turn the light on"}], "tools": [...], "seed": 1}
 //
-// docs/library.md lists its keys. Null means absent, and unknown keys are ignored. Decoding is
+// docs/on-board.md lists its keys. Null means absent, and unknown keys are ignored. Decoding is
 // greedy unless a key says otherwise. A prompt that leaves no room for a reply is SKD_TOO_LONG.
 // A bundle whose tokenizer or template the board cannot follow exactly is SKD_UNSUPPORTED.
 SKD_API skd_status skd_start_chat(skd_session *session, const char *request, skd_error *error);

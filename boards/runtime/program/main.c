@@ -6,9 +6,15 @@
 static const char usage[] =
     "skd run [PROMPT] [--bundle DIR] [--stream] [--json] [--audio FILE|-] ...\n"
     "answers a prompt, chats or transcribes. `skd run --help` lists its options.\n\n"
+    "skd serve [--bundle DIR]... [--listen HOST:PORT] [--wyoming HOST:PORT] [--api-key-file FILE]\n"
+    "serves OpenAI's API and Wyoming. `skd serve --help` lists its options.\n\n"
+    "skd health [--listen HOST:PORT] [--settings FILE]\n"
+    "exits with 0 if that server answers.\n\n"
     "skd check [--bundle DIR]\n"
     "hashes the bundles' files and tests their known answers. It exits with 0 if all is well.\n\n"
     "The rest is for skdeploy itself.\n\n"
+    "skd relay ADDRESS...\n"
+    "carries connections to a server over stdin and stdout.\n\n"
     "skd check-text FILE.table...\n"
     "prints where a bundle's tokenizer and template differ from the host's answers.\n\n"
     "skd connect --protocol=1 --model=BUNDLE|FILE.vmfb [--weights=FILE.irpa] [--steps=VERSION]\n"
@@ -36,6 +42,9 @@ int main(int count, char **arguments) {
   Bytes command = bytes_of(count > 1 ? arguments[1] : "");
   if (equals(command, "run")) return run_command(count - 2, arguments + 2);
   if (equals(command, "check")) return check_command(count - 2, arguments + 2);
+  if (equals(command, "serve")) return serve_command(count - 2, arguments + 2);
+  if (equals(command, "health")) return health_command(count - 2, arguments + 2);
+  if (equals(command, "relay")) return relay_command(count - 2, arguments + 2);
   if (equals(command, "check-text")) return check_text(count - 1, arguments + 1);
   if (equals(command, "--version")) return printf("skd %s\n", skd_version()) < 0;
   for (int i = 1; i < count; i++) {

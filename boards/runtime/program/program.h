@@ -8,6 +8,9 @@
 
 int run_command(int count, char **arguments);       // run.c
 int check_command(int count, char **arguments);     // check.c
+int serve_command(int count, char **arguments);     // serve/command.c
+int health_command(int count, char **arguments);    // serve/health.c
+int relay_command(int count, char **arguments);     // serve/relay.c
 int serve_connection(int count, char **arguments);  // connection.c
 int run_once(int count, char **arguments);          // one_shot.c
 int check_text(int count, char **arguments);        // check_text.c; the first is the command's name

@@ -14,10 +14,14 @@
 #define LAYOUT "1"
 
 // Not from /proc, which a chroot or an early boot may lack.
+const char *started_as(void) {
+  const char *path = (const char *)getauxval(AT_EXECFN);
+  return path ? path : "";
+}
+
 static const char *own_path(Trap *trap, Arena *arena) {
-  const char *started_as = (const char *)getauxval(AT_EXECFN);
   char *path = keep(trap, arena, PATH_MAX, 1);
-  if (!started_as || !realpath(started_as, path))
+  if (!realpath(started_as(), path))
     fail(trap, SKD_UNREADABLE, "cannot tell where this program lies; give --bundle DIR");
   return path;
 }
@@ -52,8 +56,7 @@ static bool same_contents(Trap *trap, const char *path, const char *other_path) 
 
 // The index is read once, and the manifest that it names fixes every other file. So a push that
 // happens meanwhile cannot mix two releases.
-static Installed live_release(Trap *trap, Arena *arena, const char *program, const char *kind) {
-  const char *root = folder_of(trap, arena, program);
+Installed find_live(Trap *trap, Arena *arena, const char *root, const char *kind) {
   const Json *index = read_json_file(trap, arena, keep_text(trap, arena, "%s/" INDEX, root));
   const Json *layout = member(index, "layout");
   if (!is_json(layout, JSON_NUMBER)) damaged(trap, "it has no layout");
@@ -65,20 +68,27 @@ static Installed live_release(Trap *trap, Arena *arena, const char *program, con
 
   Installed found = {.folder = stored_folder(trap, arena, root, manifest_entry(trap, release))};
   if (is_json(member(release, "runner_is_standalone"), JSON_TRUE)) {
-    const Json *entry = member(release, "runner");
-    const char *runner =
-        keep_text(trap, arena, "%s/runner", stored_folder(trap, arena, root, entry));
-    if (!same_contents(trap, program, runner)) found.runner = runner, found.runner_entry = entry;
+    found.runner_entry = member(release, "runner");
+    found.runner =
+        keep_text(trap, arena, "%s/runner", stored_folder(trap, arena, root, found.runner_entry));
   }
-  setenv("SKD_CACHE_DIR", keep_text(trap, arena, "%s/cache", root), false);
   return found;
 }
 
+const char *own_releases(Trap *trap, Arena *arena) {
+  const char *home = folder_of(trap, arena, own_path(trap, arena));
+  return access(keep_text(trap, arena, "%s/" INDEX, home), F_OK) == 0 ? home : NULL;
+}
+
 Installed find_installed(Trap *trap, Arena *arena, const char *kind) {
-  const char *program = own_path(trap, arena), *home = folder_of(trap, arena, program);
-  if (access(keep_text(trap, arena, "%s/" INDEX, home), F_OK) == 0)
-    return live_release(trap, arena, program, kind);
-  const char *prefix = folder_of(trap, arena, home);
+  const char *program = own_path(trap, arena), *root = own_releases(trap, arena);
+  if (root) {
+    Installed live = find_live(trap, arena, root, kind);
+    if (live.runner && same_contents(trap, program, live.runner)) live.runner = NULL;
+    setenv("SKD_CACHE_DIR", keep_text(trap, arena, "%s/cache", root), false);
+    return live;
+  }
+  const char *prefix = folder_of(trap, arena, folder_of(trap, arena, program));
   const char *folder = keep_text(trap, arena, "%s/share/skdeploy/%s", prefix, kind);
   return (Installed){.folder = access(folder, F_OK) == 0 ? folder : NULL};
 }

@@ -11,7 +11,12 @@ typedef struct {
   const Json *runner_entry;
 } Installed;
 
-// `kind` is "language" or "speech". For a release, this also gives $SKD_CACHE_DIR its default.
+const char *started_as(void);  // this program's path
+// The folder of releases that this program lies in, or NULL.
+const char *own_releases(Trap *trap, Arena *arena);
+// `kind` is "language" or "speech". The result has its `runner` even if that is this program.
+Installed find_live(Trap *trap, Arena *arena, const char *root, const char *kind);
+// For a release, this also gives $SKD_CACHE_DIR its default.
 Installed find_installed(Trap *trap, Arena *arena, const char *kind);
 
 // Returns the folder of the bundle of this kind, or fails with advice.
@@ -20,6 +25,10 @@ Installed find_installed(Trap *trap, Arena *arena, const char *kind);
 // this one, as `skd COMMAND --bundle FOLDER ARGUMENTS...`. So call this before reading any input.
 const char *find_bundle(Trap *trap, Arena *arena, const char *kind, const char *command, int count,
                         char **arguments);
+
+static inline bool needs_gpu(const Json *manifest) {
+  return is_json(member(member(manifest, "profile"), "gpu"), JSON_OBJECT);
+}
 
 // Replaces this process as find_bundle does, or else fails.
 _Noreturn void hand_over(Trap *trap, Arena *arena, Installed installed, const char *command,

@@ -9,6 +9,7 @@
 #include "engine/tables.h"
 #include "program/program.h"
 #include "program/releases.h"
+#include "program/tuning.h"
 #include "text/json_text.h"
 
 typedef struct {
@@ -47,34 +48,6 @@ static void read_flags(void *context) {
       read_run_flags(&command->trap, &command->arena, command->count, command->arguments);
 }
 
-// Those that `skdeploy bench --tune` has left (see deploy/device/tuning.py), or else the profile's.
-static void choose_threads(RunCommand *command, const Json *manifest) {
-  Trap *trap = &command->trap;
-  Arena *arena = &command->arena;
-  RunOptions *options = &command->options;
-  const Json *listed = member(member(manifest, "profile"), "threads");
-  uint32_t threads;
-  if (listed && parse_uint32(listed->text, &threads)) options->threads = threads;
-
-  const char *cache = getenv("SKD_CACHE_DIR");
-  const Json *weights = member(manifest, "weights"), *size = member(manifest, "bytes_per_token");
-  if (!cache || !is_json(weights, JSON_STRING) || !is_json(size, JSON_NUMBER)) return;
-  FILE *file = fopen(
-      keep_text(trap, arena, "%s/threads/%.*s-%.*s", cache, TEXT(weights->text), TEXT(size->text)),
-      "re");
-  if (!file) return;
-  char line[16] = "";
-  Bytes counts = bytes_of(fgets(line, sizeof line, file) ? line : "");
-  fclose(file);
-  uint32_t prefill;
-  if (!parse_uint32(take_until(&counts, ' '), &threads) ||
-      !parse_uint32(take_until(&counts, '\n'), &prefill) || !prefill)
-    return;
-  options->threads = threads;
-  options->request = with_member(trap, arena, options->request, "prefill_threads",
-                                 new_json_integer(trap, arena, prefill));
-}
-
 static void choose_bundle(void *context) {
   RunCommand *command = context;
   Trap *trap = &command->trap;
@@ -91,7 +64,12 @@ static void choose_bundle(void *context) {
     fail(trap, SKD_INVALID, "%.300s is a %.*s bundle, which takes no %s.%s", options->bundle,
          TEXT(kind->text), options->audio ? "audio" : "text",
          equals(kind->text, "speech") ? " Give it a recording with --audio." : "");
-  if (!options->threads) choose_threads(command, manifest);
+  if (options->threads) return;
+  Threads threads = tuned_threads(trap, arena, getenv("SKD_CACHE_DIR"), manifest);
+  options->threads = threads.decode;
+  if (threads.prefill)
+    options->request = with_member(trap, arena, options->request, "prefill_threads",
+                                   new_json_integer(trap, arena, threads.prefill));
 }
 
 static int run(RunCommand *command) {

@@ -57,10 +57,11 @@ def test_the_layout_of_a_tar(both, tmp_path, monkeypatch):
     assert members == sorted(members, key=lambda member: member.name.split("/"))
     root = unpack(archive, tmp_path / "root")
     assert {name for name in files_under(root / "usr") if "skdeploy/" not in name} == {
-        *("bin/skd", "include/skd.h", "lib/pkgconfig/skd.pc"),
+        *("bin/skd", "include/skd.h", "lib/pkgconfig/skd.pc", "lib/systemd/system/skd.service"),
         *(f"lib/libskd.{ending}" for ending in ("a", "so", "so.1")),
         *(f"share/doc/skd/{name}" for name in ("copyright", "LICENSE.language", "LICENSE.speech")),
     }
+    assert files_under(root / "etc") == {"skd.conf", "init.d/skd", "init.d/S90skd"}
     assert "musl as a whole is licensed" in (root / "usr/share/doc/skd/copyright").read_text()
     packed = Bundle.open(root / "usr/share/skdeploy/language")
     assert set(packed.manifest.files) == {*both[0].device_files, "answers.npz"}
@@ -108,6 +109,8 @@ def test_dpkg_installs_upgrades_and_removes_cleanly(both, new, tmp_path, monkeyp
     assert dpkg("--verify", "skd") == ""
     assert run(root / "usr/bin/skd", "check").count(": ok") == 2
     dpkg("--remove", "skd")
+    assert files_under(root / "etc") == {"skd.conf"} and not (root / "usr").exists()
+    dpkg("--purge", "skd")
     assert [path.name for path in root.iterdir()] == ["var"]
 
     dpkg("--install", deb(both[0], "runtime"), deb(both[0], "models"))
