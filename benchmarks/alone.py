@@ -9,11 +9,9 @@ Exits with 1 if a target is missed.
 
 import argparse
 import json
-import random
 import re
 import shutil
 import statistics
-import string
 import subprocess
 import sys
 import time
@@ -24,9 +22,10 @@ from pathlib import Path
 import gguf
 
 from benchmarks import prompts
-from benchmarks.function_gemma import Row, megabytes
+from benchmarks.large_vocabulary import LARGE_VOCABULARY, grow_tokenizer
 from benchmarks.peer_files import peer_model
 from benchmarks.peers import LLAMA
+from benchmarks.targets import Row, megabytes, print_rows
 from benchmarks.timing import WORK, host_bundle
 from skdeploy.boards.features import host_arch
 from skdeploy.boards.protocol import Request
@@ -41,7 +40,6 @@ QUESTION = "Turn the light on"
 LEAST_RATIO = 5
 LARGEST_ARMV7_KB = 600
 MOST_TEXT_MB = 5
-LARGE_VOCABULARY = 262_144
 PARTS = ("start", "size", "memory")
 
 Command = Sequence[str | Path]
@@ -126,27 +124,12 @@ def size(options: argparse.Namespace) -> Iterator[Row]:
 
 
 def large_vocabulary_checkpoint() -> Path:
-    """A tiny model with a seeded tokenizer of Gemma's structure and size.
-
-    As in Gemma's, any two tokens that spell a third merge into it.
-    """
+    """A tiny model with a tokenizer of Gemma's structure and size."""
     folder = WORK / "large-vocabulary"
     if folder.exists():
         return folder
     draft = checkpoints.write(folder.with_suffix(".partial"), vocab_size=LARGE_VOCABULARY)
-    saved = json.loads((draft / "tokenizer.json").read_bytes())
-    vocab, pick = saved["model"]["vocab"], random.Random(0)
-    words = re.findall(r"▁?[A-Za-z]+", prompts.GPL.read_text().replace(" ", "▁"))
-    pieces = [*string.ascii_lowercase, "▁"]
-    common = (word[:end] for word in words for end in range(2, len(word) + 1))
-    while len(vocab) < LARGE_VOCABULARY:
-        piece = next(common, None) or pick.choice(pieces) + pick.choice(string.ascii_lowercase)
-        if piece not in vocab and len(piece) <= 16:
-            vocab[piece] = len(vocab)
-            pieces.append(piece)
-    halves = ((x[:at], x[at:]) for x in vocab if x[0] != "<" for at in range(1, len(x)))
-    saved["model"]["merges"] = [pair for pair in halves if all(map(vocab.__contains__, pair))]
-    (draft / "tokenizer.json").write_text(json.dumps(saved))
+    grow_tokenizer(draft / "tokenizer.json")
     draft.replace(folder)
     return folder
 
@@ -186,11 +169,7 @@ def main() -> None:
     parts = dict(zip(PARTS, (start, size, memory), strict=True))
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"there is no part called {unknown.pop()}")
-    rows = [row for name in options.parts or PARTS for row in parts[name](options)]
-    print("| Measure | Result | Target | |\n|---|---|---|---|")
-    for row in rows:
-        print(f"| {row.name} | {row.measured} | {row.target} | {'met' if row.met else 'MISSED'} |")
-    sys.exit(0 if all(row.met for row in rows) else 1)
+    sys.exit(print_rows(row for name in options.parts or PARTS for row in parts[name](options)))
 
 
 if __name__ == "__main__":

@@ -6,7 +6,6 @@ from shlex import quote
 from ...export.errors import SkdeployError
 from ...export.progress import Progress, silent
 from ..transport import NO_PUSH, CommandError, Transport, open_transport
-from ..transport.base import SESSION_VARIABLE
 from .releases import PROGRAM, Store
 from .server_settings import ServerSettings
 from .service_files import INITS, KEY, SETTINGS, UNPRIVILEGED, Init, settings_text
@@ -70,7 +69,9 @@ def install_service(
             )
         steps += [f"chown {quote(user)} {KEY}"] if key and user else []
         progress(f"Installing the server for {name} on {device}", 0, 0)
-        _run_as_root(store, [*steps, "sync", "umask 022", f"(cd / && {init.start})"], files)
+        # A process that has this connection's environment ends with the connection.
+        start = f'(cd / && env -i PATH="$PATH:/sbin:/usr/sbin" sh -c {quote(init.start)})'
+        _run_as_root(store, [*steps, "sync", "umask 022", start], files)
         found = _status(store, tries=_START_SECONDS)
         if not (found and found.answers):
             raise SkdeployError(
@@ -174,8 +175,7 @@ def _run_as_root(store: Store, steps: list[str], files: dict[str, tuple[bytes, s
     transport.run(f"rm -rf {quote(folder)} && mkdir -p -m 700 {quote(folder)}")
     for path, (content, _) in files.items():
         transport.write(f"{folder}/{path.rpartition('/')[2]}", content)
-    # A process that has the variable ends with this connection.
-    opening = ["set -e", "umask 077", f"unset {SESSION_VARIABLE}", f"cd {quote(folder)}"]
+    opening = ["set -e", "umask 077", f"cd {quote(folder)}"]
     lines = [*opening, *steps, "cd /", f"rm -r {quote(folder)}", ""]
     transport.write(f"{folder}/apply", "\n".join(lines).encode())
     command = f"sh {quote(folder)}/apply"

@@ -11,6 +11,7 @@ from typing import NamedTuple
 SETTINGS = "/etc/skd.conf"
 KEY = "/etc/skd.key"
 UNPRIVILEGED = "nobody"
+_ARGUMENTS = f"serve --settings {SETTINGS}"
 
 
 class Init(NamedTuple):
@@ -30,7 +31,7 @@ def settings_text(options: Iterable[tuple[str, str]]) -> str:
 
 
 def _command(program: str) -> str:
-    return f"{quote(program)} serve --settings {SETTINGS}"
+    return f"{quote(program)} {_ARGUMENTS}"
 
 
 def _systemd(program: str, user: str | None) -> str:
@@ -74,7 +75,8 @@ start_service() {{
 def _busybox(program: str, user: str | None) -> str:
     launch = _command(program)
     if user:
-        launch = f"su -s /bin/sh -c {quote(f'exec {launch}')} {quote(user)}"
+        start = f"start-stop-daemon -S -p /dev/null -c {quote(user)} -x {quote(program)}"
+        launch = f"{start} -- {_ARGUMENTS}"
     return f"""#!/bin/sh
 pidfile=/var/run/skd.pid
 

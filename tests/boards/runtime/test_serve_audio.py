@@ -73,7 +73,7 @@ def test_other_audio_goes_through_ffmpeg_or_is_refused_with_that_advice(server, 
 @pytest.mark.parametrize(
     ("data", "options", "cause"),
     [
-        (b"#EXTM3U\nsound.wav\n" * 9, {}, "text"),
+        (b"#EXTM3U\nsound.wav\n" * 9, {}, "not audio"),
         (WAV[:9999], {}, "header gives"),
         (WAV, {"language": "xx"}, "language"),
         (WAV, {"prompt": "Names"}, "prompt"),

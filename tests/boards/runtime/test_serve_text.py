@@ -168,7 +168,7 @@ def test_a_reply_that_breaks_its_schema_or_the_model_is_an_error(scripted):
 @pytest.mark.parametrize("stream", [False, True])
 def test_requests_queue_up_to_a_bound_and_a_hang_up_cancels(scripted, stream):
     hang_ups, links = scripted.metric("hang_ups_total"), []
-    for prompt in ("tick\n" * 8000 + ENDLESS, ENDLESS, "2"):
+    for prompt in ("x" * 30_000 + ENDLESS, ENDLESS, "2"):
         links.append(scripted.connect())
         links[-1].sendall(post(CHAT, chat_body(prompt, stream=stream), "Connection: close"))
         wait_until(lambda: scripted.active == len(links), "the request has joined the queue")

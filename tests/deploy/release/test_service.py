@@ -119,7 +119,7 @@ def test_without_rights_it_says_what_to_run_and_a_user_s_program_runs_as_that_us
         uninstall_service(device, remote_dir=folder)
 
 
-@pytest.mark.parametrize("user", [None, "nobody"])
+@pytest.mark.parametrize("user", [None, "daemon"])
 def test_the_unit_passes_systemd_s_own_check(tmp_path, user):
     need("systemd-analyze")
     (tmp_path / "skd.service").write_text(INITS["systemd"].text(f"/{AWKWARD}/skd", user))
