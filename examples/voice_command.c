@@ -2,6 +2,8 @@
 //
 //   cc examples/voice_command.c $(pkg-config --cflags --libs skd) -o voice_command
 //   arecord -t raw -f S16_LE -r 16000 | ./voice_command SPEECH_BUNDLE LANGUAGE_BUNDLE
+#define _GNU_SOURCE
+#include <fcntl.h>
 #include <skd.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -39,6 +41,7 @@ int main(int argc, char **argv) {
   check(skd_model_open(argv[2], NULL, &language, &error));
   check(skd_listener_open(speech, NULL, &listener, &error));
   check(skd_session_open(language, &session, &error));
+  fcntl(0, F_SETPIPE_SZ, 1 << 20);  // Room for half a minute of audio, while the models compute.
 
   for (skd_event event = {.size = sizeof event}; event.kind != SKD_END;) {
     check(skd_listener_next(listener, &event, &error));

@@ -1,12 +1,12 @@
 # Builds skd and libskd with any C11 compiler:
 #
-#   make CC=aarch64-linux-gnu-gcc OBJCOPY=aarch64-linux-gnu-objcopy BUILD=/tmp/skd
+#   make CC=aarch64-linux-gnu-gcc BUILD=/tmp/skd
 #   make install BUILD=/tmp/skd PREFIX=/usr DESTDIR=rootfs
 
 BUILD ?= build
 PREFIX ?= /usr/local
 LIBDIR ?= $(PREFIX)/lib
-OBJCOPY ?= objcopy
+OBJCOPY ?= $(shell $(CC) -print-prog-name=objcopy)
 CFLAGS ?= -O2
 
 VERSION = 0.1.0

@@ -24,7 +24,7 @@ def read_lines(path: Path) -> Iterator[tuple[int, str]]:
     """Numbers the lines that are not blank. Bytes that are not UTF-8 spoil only their own line."""
     with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
         for number, line in enumerate(iter(lambda: file.readline(LONGEST_LINE), ""), 1):
-            if len(line) == LONGEST_LINE or "\0" in line:
+            if len(line) == LONGEST_LINE or (number == 1 and "\0" in line):
                 raise SkdeployError(f"Line {number} of {path} is not UTF-8 text of under 16 MB.")
             if line.strip():
                 yield number, line
@@ -76,7 +76,8 @@ def _read_request(line: str, own: dict[str, Any]) -> dict[str, Any]:
         raise SkdeployError('Write a request as {"prompt": "Hello"} or {"messages": [...]}.')
     own |= {key: value for key, value in given.items() if key not in _KEYS}
     request = {key: value for key, value in given.items() if key in _KEYS and value is not None}
-    for key in own:
+    # "tool" is a likely name for the right answer.
+    for key in own.keys() - {"tool"}:
         if near := difflib.get_close_matches(key.lower(), _KEYS, 1, 0.85):
             raise SkdeployError(f"Unknown key {key!r}. Did you mean {near[0]!r}?")
     for key, kind in _SHARED.items():

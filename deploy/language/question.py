@@ -1,5 +1,6 @@
 """From a conversation and its options to all that a reply needs."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -29,6 +30,13 @@ class Question:
     awaited: str | None
     """The closer of reasoning that the prompt has opened."""
     warnings: list[str]
+
+    @property
+    def holds_value(self) -> bool:
+        """Whether the answer is a schema's value, unless a marker opens a call."""
+        if not (self.rules.schema and self.rules.reply_form):
+            return False
+        return bool(json.loads(self.rules.reply_form).get("format", {}).get("opener", True))
 
 
 @lru_cache(maxsize=2)

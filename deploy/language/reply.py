@@ -87,9 +87,13 @@ class Reply(Closing):
         self._ignore_eos = ignore_eos
         self._stop_ids = () if ignore_eos else bundle.manifest.stop_ids
         self._tokenizer = prompter_of(bundle).tokenizer
-        self._detokenizer = Detokenizer(self._tokenizer)
+        # Some decoders drop the space that a text starts with, and a begun reply has started.
+        begun = question.ids[-1:] if question.options.begin else []
+        self._detokenizer = Detokenizer(self._tokenizer, begun)
         self._stops = StopStrings(question.options.stop or ())
-        self._settled = SettledText(tool_names(question.tools), question.awaited)
+        self._settled = SettledText(
+            tool_names(question.tools), question.awaited, question.holds_value
+        )
         self._made: list[Token] = []
         self._pieces: list[str] = []
         self._seconds: list[float] = []
@@ -161,7 +165,8 @@ class Reply(Closing):
         text = "".join(self._pieces)
         if self._finish == "interrupted":
             text += self._stops.add("", is_last=True)
-        return parse_reply(text, self._question.tools, self._question.awaited)
+        question = self._question
+        return parse_reply(text, question.tools, question.awaited, question.holds_value)
 
     def _value(self) -> dict[str, Any]:
         schema = self._question.options.reply_schema

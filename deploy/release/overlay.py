@@ -13,7 +13,7 @@ from ...export.progress import Progress
 from ..bundles.bundle import MANIFEST, Bundle
 from ..bundles.known import ANSWERS
 from .server_settings import DEFAULT_LISTEN
-from .service_files import INITS, SETTINGS, UNPRIVILEGED, settings_text
+from .service_files import INITS, PACKED_PROGRAM, PACKED_UNIT, SETTINGS, UNPRIVILEGED, settings_text
 
 MODELS = "usr/share/skdeploy"
 DOCUMENTS = "usr/share/doc"
@@ -55,7 +55,7 @@ def runtime_files(
         f"Libs.private: {make_variable('LIBS')}\n"
     )
     return {
-        "usr/bin/skd": File(program, 0o755),
+        PACKED_PROGRAM[1:]: File(program, 0o755),
         "usr/include/skd.h": File(SOURCE_FOLDER / "include/skd.h"),
         f"{library_folder}/libskd.a": File(static_library(arch, libc)),
         f"{library_folder}/{shared.name}": File(shared),
@@ -69,9 +69,9 @@ def service_files(*, only_systemd: bool) -> Overlay:
     options = [("listen", DEFAULT_LISTEN), ("user", UNPRIVILEGED)]
     files = {SETTINGS[1:]: File(settings_text(options).encode())}
     for name, init in INITS.items():
-        text = init.text("/usr/bin/skd", None).encode()
+        text = init.text(PACKED_PROGRAM, None).encode()
         if name == "systemd":
-            files["usr/lib/systemd/system/skd.service"] = File(text)
+            files[PACKED_UNIT[1:]] = File(text)
         elif not only_systemd:
             files[init.path[1:]] = File(text, 0o755)
     return files

@@ -12,7 +12,7 @@ from ...boards.runtime.portable import Libc
 from ...export.errors import SkdeployError
 from ...export.progress import Progress, silent
 from ..bundles.bundle import Bundle, FileEntry
-from ..bundles.text_tables import REFUSED
+from ..bundles.text_tables import REFUSED, UNCHECKED
 from . import debian
 from .archives import write_deb, write_tar
 from .overlay import (
@@ -105,6 +105,13 @@ def pack(
         for bundle in models
         for part, reason in bundle.manifest.details.get(REFUSED, {}).items()
     ]
+    warnings += [
+        f"The text tables of {bundle.manifest.model} are unchecked. Run `skd check` on a board."
+        for bundle in models
+        if UNCHECKED in bundle.manifest.details
+    ]
+    if format == "deb" and time == _DEFAULT_TIME:
+        warnings.append("Set SOURCE_DATE_EPOCH, or apt may take a later package for a downgrade.")
     warnings += filter(None, map(licence_warning, models))
     return PackResult(path, written.size, written.sha256, name, arch, libc, tuple(warnings))
 

@@ -8,7 +8,16 @@ from ...export.progress import Progress, silent
 from ..transport import NO_PUSH, CommandError, Transport, open_transport
 from .releases import PROGRAM, Store
 from .server_settings import ServerSettings
-from .service_files import INITS, KEY, SETTINGS, UNPRIVILEGED, Init, settings_text
+from .service_files import (
+    INITS,
+    KEY,
+    PACKED_PROGRAM,
+    PACKED_UNIT,
+    SETTINGS,
+    UNPRIVILEGED,
+    Init,
+    settings_text,
+)
 from .serving import Bundles, open_bundles, served_releases
 
 _MARK = "# Written by `skdeploy serve --install`, which replaces it."
@@ -107,14 +116,15 @@ def service_status(store: Store) -> ServiceStatus | None:
 
 
 def _status(store: Store, *, tries: int) -> ServiceStatus | None:
-    installed = "".join(f"[ -e {x.path} ] && echo {quote(name)}\n" for name, x in INITS.items())
-    names = store.transport.ask(f"{installed}true")
+    paths = [*((name, init.path) for name, init in INITS.items()), ("systemd", PACKED_UNIT)]
+    installed = (f"{INITS[x].is_present} && [ -e {y} ] && echo {quote(x)}\n" for x, y in paths)
+    names = store.transport.ask(f"{''.join(installed)}true")
     listen = store.transport.ask(f"sed -n 's/^ *listen *= *//p' {SETTINGS} 2>/dev/null; true")
-    program = f"{store.root}/{PROGRAM}"
-    health = store.transport.program_line([program, "health", "--settings", SETTINGS])
     answer = store.transport.ask(
-        f"[ -e {SETTINGS} ] && [ -e {quote(program)}.skdeploy ] || exit 0\ntries={tries}\n"
-        f"until {health} 2>/dev/null || [ $((tries -= 1)) = 0 ]; do sleep 1; done"
+        f"skd={quote(f'{store.root}/{PROGRAM}')} tries={tries}\n"
+        f'[ -e {SETTINGS} ] || exit 0\n[ -e "$skd.skdeploy" ] || skd={PACKED_PROGRAM}\n'
+        f'until "$skd" health --settings {SETTINGS} 2>/dev/null || [ $((tries -= 1)) = 0 ]; do\n'
+        "sleep 1; done"
     )
     if not names():
         return None
@@ -145,15 +155,25 @@ def _mode_of(init: Init) -> str:
 
 def _owner_of(store: Store) -> str | None:
     """Returns who can replace the program, or None if only root can."""
-    program = quote(f"{store.root}/{PROGRAM}")
+    # BusyBox's `ls` cuts long names short, so the name comes from the number.
     listing = store.transport.run(
-        f"[ -e {program}.skdeploy ] || exit 0\n"
-        f"ls -ldn {quote(store.root)}/. && ls -ld {quote(store.root)}/."
+        f"cd -P {quote(store.root)} && [ -e {PROGRAM}.skdeploy ] || exit 0\n"
+        "set -- $(ls -ldn .)\n"
+        'grep "^[^:]*:[^:]*:$3:" /etc/passwd | head -n 1 | grep . || echo $3\n'
+        f'ls -ldn {PROGRAM} .; while [ "$PWD" != / ] && cd ..; do ls -ldn .; done'
     )
     if not listing:
         raise SkdeployError(f"{store}/{PROGRAM} is not skdeploy's. Remove it, and push again.")
-    number, name = (line.split()[2] for line in listing.splitlines())
-    return None if number == "0" else name
+    account, *lines = listing.splitlines()
+    entries = [(mode, owner) for mode, _, owner, *_ in map(str.split, lines)]
+    if entries[1][1] != "0":
+        return account.partition(":")[0]
+    if any(owner != "0" or ("w" in mode[4:] and mode[9] != "t") for mode, owner in entries):
+        raise SkdeployError(
+            f"Root owns {store}, but another user can change it or a folder above it, and so what "
+            "root would start. Push as that user, or to another --remote-dir."
+        )
+    return None
 
 
 def _refuse_foreign_files(transport: Transport, init: Init) -> None:

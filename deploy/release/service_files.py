@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 SETTINGS = "/etc/skd.conf"
 KEY = "/etc/skd.key"
+PACKED_PROGRAM, PACKED_UNIT = "/usr/bin/skd", "/usr/lib/systemd/system/skd.service"
 UNPRIVILEGED = "nobody"
 _ARGUMENTS = f"serve --settings {SETTINGS}"
 

@@ -1,5 +1,6 @@
 """Text from a stream of ids, in whole characters."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from .tokenizer import Tokenizer
@@ -36,9 +37,10 @@ class Detokenizer:
     So each token is decoded after the last ones shown, and unfinished characters are held back.
     """
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, shown: Sequence[int] = ()) -> None:
+        """`shown` is the last ids of a text that this goes on from."""
         self._tokenizer = tokenizer
-        self._shown: list[int] = []
+        self._shown = list(shown)
         self._held: list[int] = []
 
     def add(self, token_id: int) -> str:

@@ -1,5 +1,6 @@
 """From a prompt or a conversation to token ids."""
 
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -134,4 +135,6 @@ class Prompter:
 def _names_all(messages: Sequence[Message], tools: Sequence[Tool]) -> bool:
     """Whether the conversation's first message, the system prompt, lists the tools itself."""
     system = messages[0].get("content", "") if messages[0]["role"] == "system" else ""
-    return all(name in system for name in tool_names(tools))
+    return all(
+        re.search(rf"(?<!\w){re.escape(x)}(?!\w)", system, re.ASCII) for x in tool_names(tools)
+    )

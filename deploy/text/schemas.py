@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import lru_cache, reduce
+from functools import cache, lru_cache, reduce
 from operator import getitem
 from typing import TYPE_CHECKING, Any
 
@@ -31,17 +31,33 @@ _DEEPEST = 64
 
 
 def _validator(schema: object) -> "Validator":
-    # It takes a tenth of a second to import.
-    from jsonschema import Draft202012Validator
+    # These take a tenth of a second to import.
     from referencing import Registry
 
     # With a registry of our own, a $ref to another document is never fetched.
-    return Draft202012Validator(schema, registry=Registry())  # type: ignore[arg-type]
+    return _validator_class()(schema, registry=Registry())  # type: ignore[no-any-return]
+
+
+@cache
+def _validator_class() -> Any:
+    """Draft 2020-12's, with the two keywords of earlier drafts that it would ignore."""
+    from jsonschema import Draft7Validator, Draft202012Validator, validators
+
+    earlier = {
+        "dependencies": Draft7Validator.VALIDATORS["dependencies"],
+        "$recursiveRef": Draft202012Validator.VALIDATORS["$ref"],
+    }
+    return validators.extend(Draft202012Validator, earlier)  # type: ignore[no-untyped-call]
 
 
 def _faults_of_schema(schema: object) -> list[Any]:
-    kind = type(_validator({}))
-    return list(kind(kind.META_SCHEMA, format_checker=kind.FORMAT_CHECKER).iter_errors(schema))  # type: ignore[arg-type]
+    kind = _validator_class()
+    try:
+        return list(kind(kind.META_SCHEMA, format_checker=kind.FORMAT_CHECKER).iter_errors(schema))
+    except RecursionError as error:
+        raise SkdeployError(f"The schema nests deeper than the limit of {_DEEPEST}.") from error
+    except OverflowError as error:
+        raise SkdeployError(f"A pattern in the schema cannot be used: {error}.") from error
 
 
 def _as_json(schema: object, what: str) -> str:
@@ -68,11 +84,7 @@ def _checked(text: str) -> str:
     for wrapper in ("json_schema", "schema"):
         if isinstance(schema.get(wrapper), dict):
             schema = schema[wrapper]
-    try:
-        faults = _faults_of_schema(schema)
-    except RecursionError as error:
-        raise SkdeployError(f"The schema nests deeper than the limit of {_DEEPEST}.") from error
-    if faults:
+    if faults := _faults_of_schema(schema):
         raise SkdeployError(f"The schema is not valid JSON Schema 2020-12: {_describe(faults[0])}.")
     return _as_json(schema, "The schema")
 
@@ -113,7 +125,8 @@ def parameters_of(tool: Tool) -> dict[str, Any]:
 @lru_cache(maxsize=512)
 def _mended(text: str) -> dict[str, Any]:
     schema: dict[str, Any] = json.loads(text)
-    _respell(schema)
+    with suppress(RecursionError):  # The next line refuses such a schema.
+        _respell(schema)
     while faults := _faults_of_schema(schema):
         # Later items and inner parts go first, so that the other paths stay true.
         for *parents, last in sorted({tuple(x.absolute_path) for x in faults}, reverse=True):

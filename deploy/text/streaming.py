@@ -44,7 +44,12 @@ class StopStrings:
 class SettledText:
     """Passes on what is text whatever follows. From a possible call on, it holds everything."""
 
-    def __init__(self, names: Sequence[str], awaited: str | None) -> None:
+    def __init__(
+        self, names: Sequence[str], awaited: str | None, holds_value: bool = False
+    ) -> None:
+        """`holds_value` is as for `parse_reply`."""
+        self._holds_value, self._is_value = holds_value, False
+        self._openers = tuple(CLOSERS if names else ())
         self.awaited = awaited
         """The closer of the reasoning that the text is in."""
         self._markers = (*REASONING, *REASONING.values(), *(CLOSERS if names else ()))
@@ -58,6 +63,11 @@ class SettledText:
             return ""
         text, at, shown = self._held + piece, 0, list[str]()
         while True:
+            if self._holds_value and not self.awaited:
+                if self._is_value_ahead(text[at:].lstrip(SPACES)):
+                    shown.append(text[at:])
+                    at = len(text)
+                break
             if self._may_be_unmarked and not self.awaited:
                 # The space before an unmarked call is the call's, so it waits too.
                 self._spaces.append(next(_SPACE.finditer(text, at))[0])
@@ -74,6 +84,12 @@ class SettledText:
             self._may_be_unmarked = self._has_tools
         self._held = text[at:]
         return "".join(shown)
+
+    def _is_value_ahead(self, ahead: str) -> bool:
+        if not self._is_value and ahead and not _is_start_of(ahead, 0, self._openers):
+            self._is_holding = ahead.startswith(self._openers)
+            self._is_value = not self._is_holding
+        return self._is_value
 
     def _is_text_ahead(self, text: str, at: int) -> bool:
         """Whether the answer is known not to begin with an unmarked call."""

@@ -91,8 +91,19 @@ def unmarked_heads(names: Iterable[str]) -> tuple[str, ...]:
     return (*FENCES, "{", "[", *(name + bracket for name in names for bracket in "({"))
 
 
-def parse_reply(reply: str, tools: Sequence[Tool], awaited: str | None = None) -> ParsedReply:
-    """Splits a reply. `awaited` is the closer of reasoning that the prompt has opened."""
+def parse_reply(
+    reply: str, tools: Sequence[Tool], awaited: str | None = None, holds_value: bool = False
+) -> ParsedReply:
+    """Splits a reply. `awaited` is the closer of reasoning that the prompt has opened.
+
+    With `holds_value`, what follows that is marked calls, or else a schema's value. Nothing in a
+    value is a tag or a call.
+    """
+    end = _after(reply, awaited, 0) if awaited else 0
+    rest = reply[end:].lstrip(SPACES)
+    if holds_value and not rest.startswith(tuple(CLOSERS if tools else ())):
+        thought = _REASONING_TAG.sub("", reply[:end]).strip(SPACES)
+        return ParsedReply(reply, reasoning=thought, answer=rest if end else reply)
     offered = dict(zip(tool_names(tools), tools, strict=True))
     pieces, attempt = _pieces(reply, awaited, list(offered)), _attempt(offered)
     is_alone = sum(kind != "reasoning" and bool(x.strip(SPACES)) for kind, x in pieces) == 1

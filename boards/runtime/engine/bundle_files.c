@@ -2,9 +2,11 @@
 
 #include <limits.h>
 #include <stdlib.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "os/pages.h"
+#include "text/json_text.h"
 
 typedef struct {
   Trap *trap;
@@ -64,8 +66,16 @@ const char *listed_file(Trap *trap, Arena *arena, const char *folder, const char
 const char *bundle_file(Trap *trap, Arena *arena, const char *folder, const char *name) {
   const char *manifest = keep_text(trap, arena, "%s/" MANIFEST, folder);
   if (strcmp(name, MANIFEST) == 0) return manifest;
-  const char *beside = keep_text(trap, arena, "%s/%s", folder, name);
-  if (access(beside, F_OK) == 0) return beside;
   const Json *entry = member(member(read_json_file(trap, arena, manifest), "files"), name);
-  return entry ? listed_file(trap, arena, folder, name, entry) : NULL;
+  if (!entry) return NULL;
+  const char *path = listed_file(trap, arena, folder, name, entry);
+  // An update in place may be under way, or have been cut off. Hashing would delay the first token.
+  const Json *listed = member(entry, "size");
+  struct stat status;
+  int64_t size;
+  trap->blamed_path = path;
+  if (is_json(listed, JSON_NUMBER) && read_int64(listed->text, &size) && stat(path, &status) == 0 &&
+      status.st_size != size)
+    damaged(trap, "it has another size than its manifest gives");
+  return path;
 }

@@ -9,7 +9,8 @@
 #define MANIFEST "manifest.json"
 
 // Returns the path of a file of the bundle whose manifest is in `folder`, or NULL if the bundle
-// has no such file. A file that the manifest lists always has a path, even if it is missing.
+// has no such file. A file that the manifest lists always has a path, even if it is missing. One of
+// another size is refused.
 const char *bundle_file(Trap *trap, Arena *arena, const char *folder, const char *name);
 // The same, for a file whose entry in the manifest is at hand.
 const char *listed_file(Trap *trap, Arena *arena, const char *folder, const char *name,

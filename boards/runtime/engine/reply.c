@@ -66,6 +66,11 @@ static void add_reply_rules(Reply *reply, skd_request *rules) {
   if (rules->reply_form && rules->flags & SKD_IGNORE_STOPS)
     fail(trap, SKD_INVALID, "a schema or a tool choice ends a reply, so it cannot ignore_eos");
 
+  // Some decoders drop the space that a text starts with, and a begun reply has started.
+  reply->detokenizer.shown_count = asked->begin.size && rules->id_count;
+  if (reply->detokenizer.shown_count)
+    append(trap, &reply->detokenizer.ids, rules->ids + rules->id_count - 1, 1, sizeof(int32_t));
+
   const Json *generation = settings_of(trap, model, "generation");
   add_model_defaults(reply, generation, rules);
   reply->warnings = list_warnings(reply, member(generation, "warnings"));

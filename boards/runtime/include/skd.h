@@ -273,7 +273,8 @@ typedef struct {
 // `options` may be NULL.
 SKD_API skd_status skd_listener_open(skd_model *model, const skd_listener_options *options,
                                      skd_listener **listener, skd_error *error);
-// Copies mono samples, and computes nothing. A count of 0 ends the audio.
+// Copies mono samples, and computes nothing. A count of 0 ends the audio. A step can take seconds,
+// so feed a microphone's between any two events, or give its source a long buffer.
 SKD_API skd_status skd_listener_feed(skd_listener *listener, const int16_t *samples, size_t count,
                                      skd_error *error);
 // The same, for samples from -1 to 1.

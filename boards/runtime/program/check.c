@@ -70,6 +70,12 @@ static void check_bundle(Check *check, const char *folder) {
   check->answers = map_file(trap, answers);
   test_known_answer(trap, &check->arena, check->model, check->answers);
   check_text_answers(trap, check->model);
+  // These fail, with the reason, for a bundle that runs only from a computer.
+  const Json *refused = member(check->model->tables->settings, "refused");
+  if (refused && refused->first)
+    settings_of(trap, check->model,
+                keep_text(trap, &check->arena, "%.*s", TEXT(refused->first->key)));
+  tokenizer_of(trap, check->model);
   print_text(kind ? kind->text : bytes_of("bundle"));
   print_text(bytes_of(": ok\n"));
 }

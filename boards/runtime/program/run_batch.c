@@ -105,7 +105,7 @@ static const Json *read_keys(Request *request) {
       add_json_member(&known, each->key, each);
   }
   for (const Json *each = request->own.json->first; each; each = each->next)
-    if (nearest_key(each->key))
+    if (nearest_key(each->key) && !equals(each->key, "tool"))  // a likely name for the answer
       fail(trap, SKD_INVALID, "Unknown key '%.*s'. Did you mean '%s'?", TEXT(each->key),
            nearest_key(each->key));
   return known.json;

@@ -116,6 +116,12 @@ static void find_keys(Grammar *grammar, const Schema *object, Keys *keys) {
         fail(grammar->trap, SKD_INVALID, "the schema's required must list strings");
       note_key(grammar, keys, each->text, true, sorts);
     }
+  // pydantic needs a union's tag even where the tag has a default, and so is not required.
+  index = 0;
+  for (const Json *rule;
+       (rule = next_keyword(grammar, object, &index, "discriminator", JSON_OBJECT));)
+    if (is_json(member(rule, "propertyName"), JSON_STRING))
+      note_key(grammar, keys, member(rule, "propertyName")->text, true, sorts);
 }
 
 // Without `name`, for a key that no part lists.

@@ -52,7 +52,8 @@ def pack_templates(sources: Mapping[str, str], tokens: Mapping[str, str]) -> byt
         "probe": [_QUESTION],
         "tool_prompt": _tool_prompt_words(),
         "attributes": {
-            type(x).__name__: _attributes(x) for x in (0, 0.0, "", Markup(), [], (), {})
+            type(x).__name__: _attributes(x)
+            for x in (0, 0.0, "", Markup(), [], (), {}, (name for name in used))
         },
     }
     sections = [

@@ -123,3 +123,11 @@ def test_a_damaged_index_or_manifest_never_crashes_it(tmp_path):
             path.write_bytes(mutated(data, seeded, range(len(data))))
             check(program=program)
         path.write_bytes(data)
+
+
+def test_a_bundle_that_the_board_refuses_fails(tmp_path):
+    settings = json.loads((tiny_bundle().folder / "settings.table").read_text())
+    data = json.dumps(settings | {"refused": {"calls": "they are sung"}}).encode()
+    assert "they are sung" in refusal(
+        with_file(tiny_bundle(), tmp_path / "b", "settings.table", data).folder
+    )

@@ -2,6 +2,7 @@
 
 import io
 import json
+import socket
 
 import numpy as np
 import openai
@@ -117,3 +118,16 @@ def test_wyoming_describes_and_transcribes(server, tmp_path):
 
     [error] = converse(server, start, chunks[0], event("audio-chunk", FORMAT | {"rate": 8000}))
     assert "format changed" in Error.from_event(error).text
+
+
+def test_speakers_who_never_finish_cannot_take_every_thread(server):
+    links = [server.connect(wyoming=True) for _ in range(8)]
+    for link in links:
+        link.sendall(event("transcribe") + event("ping"))
+        assert b"pong" in link.recv(999)
+    [error] = converse(server, event("transcribe"))
+    assert Error.from_event(error).code == "429" and server.request("GET", "/health")[0] == 200
+    for link in links:
+        link.shutdown(socket.SHUT_WR)
+        assert link.recv(1) == b""
+        link.close()

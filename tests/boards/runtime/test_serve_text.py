@@ -113,7 +113,6 @@ def test_calls_reasoning_and_split_characters(scripted):
     assert json.loads(called.tool_calls[0].function.arguments) == {"room": "hall", "level": 2}
     called = message("4", tools=TOOLS)
     assert (called.content, called.tool_calls[0].function.arguments) == ("Sure.", "{}")
-    assert message("5", tools=TOOLS).content == "<tool_call>{oops}</tool_call>"
     thought = message("8")
     assert (thought.reasoning_content, thought.content) == ("Hm.", "Yes")
 
@@ -123,6 +122,8 @@ def test_a_long_prompt_is_refused_before_any_streaming(tiny, stream):
     with pytest.raises(openai.BadRequestError, match="prompt is too long") as raised:
         tiny.sdk().chat.completions.create(model="any", messages=[user("x " * 9999)], stream=stream)
     assert raised.value.code == "context_length_exceeded"
+    with pytest.raises(openai.BadRequestError, match="prompt is too long"):
+        tiny.sdk().completions.create(model="any", prompt=["a", "x " * 9999], stream=stream)
 
 
 @pytest.mark.parametrize(
@@ -158,6 +159,10 @@ def test_a_reply_that_breaks_its_schema_or_the_model_is_an_error(scripted):
     with pytest.raises(openai.UnprocessableEntityError):
         format = {"type": "json_schema", "json_schema": schema}
         create(model="any", messages=[user("1")], response_format=format)
+    parameters = {"properties": {"a": schema["schema"]}, "required": ["a"]}
+    with pytest.raises(openai.UnprocessableEntityError):
+        tools = [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
+        create(model="any", messages=[user("1")], tools=tools, tool_choice="required")
     with pytest.raises(openai.InternalServerError, match="NaN"):
         create(model="any", messages=[user("7")])
     stream = create(model="any", messages=[user("7")], stream=True)

@@ -38,6 +38,7 @@ SNIPPETS = [
     "{% set x %}a\n b{% endset %}{{ x | indent(2) }}{{ x.replace('a', 'b') ~ 1 ~ none }}",
     "  {%- if 1 < 2 <= 2 and 'a' in 'abc' -%} \n yes {% endif %}\n {{ '' or [] or 0.0 }}",
     "{{ strftime_now('%d %b %Y, %H:%M') }} {{ '12' | int + 'x' | int(4) }}",
+    "{{ (table | items).type is defined }}",
     "{{ missing.deeper }}",
     "{{ 1 + 'a' }}",
     "{{ raise_exception('no ' ~ word) }}",

@@ -100,3 +100,8 @@ def test_the_board_applies_generation_config_as_the_host_does(folder):
             result = json.loads(skd_run(folder, "Hello", *flags).stdout)
             assert result["token_ids"] == expected.token_ids != first
             assert result["warnings"] == expected.warnings != []
+
+
+def test_a_table_of_another_release_is_refused(folder):
+    shutil.copy(tiny_bundle().folder / "tokenizer.table", folder)
+    assert "another size than its manifest" in skd_run(folder, "Hello").stderr

@@ -9,7 +9,7 @@ import jsonschema
 import pytest
 from pydantic import BaseModel, Field
 
-from skdeploy.deploy import Chat, SkdeployError, connect, generate
+from skdeploy.deploy import Chat, SkdeployError, connect, generate, stream
 from skdeploy.deploy.language.question import prompter_of
 from skdeploy.deploy.text.schemas import parameters_of
 from tests.support import schemas
@@ -158,3 +158,33 @@ def test_smollm2_makes_valid_calls_and_reads_their_results():
 )
 def test_a_loosely_written_tool_loses_only_what_is_no_schema(given, mended):
     assert parameters_of({"function": {"name": "f", "parameters": given}}) == mended
+
+
+def test_a_union_s_tag_is_written_even_if_it_has_a_default(tiny):
+    class Cat(BaseModel):
+        kind: Literal["cat"] = "cat"
+
+    class Dog(BaseModel):
+        kind: Literal["dog"] = "dog"
+
+    class Owner(BaseModel):
+        pet: Cat | Dog = Field(discriminator="kind")
+
+    for seed in range(6):
+        assert generate(tiny, "Hi", schema=Owner, temperature=5.0, seed=seed).parsed.pet
+
+
+@pytest.mark.parametrize("value", ["use <think> tags", {"action": "f"}])
+def test_nothing_in_a_value_is_a_tag_or_a_call(tiny, value):
+    action = {"type": "object", "properties": {"action": {"const": "f"}}, "required": ["action"]}
+    schema = action if isinstance(value, dict) else {"const": value}
+    begin = json.dumps(value)[0]
+    with stream(tiny, "Hi", schema=schema, tools=[{"name": "f"}], begin=begin) as reply:
+        assert not any(token.is_reasoning for token in reply)
+        assert (reply.result().parsed, reply.result().tool_calls) == (value, [])
+
+
+def test_an_earlier_draft_s_keyword_is_checked(tiny):
+    schema = {"type": "object", "properties": {"a": {"const": 1}}, "required": ["a"]}
+    result = generate(tiny, "Hi", schema=schema | {"dependencies": {"a": ["b"]}})
+    assert "'b' is a dependency" in result.schema_error

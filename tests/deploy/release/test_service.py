@@ -136,3 +136,15 @@ def test_the_procd_script_gives_procd_the_program_and_its_user():
     assert given.startswith(
         f"command|/{AWKWARD}/skd|serve|--settings|/etc/skd.conf|user|app|respawn"
     )
+
+
+def test_root_does_not_start_what_another_user_can_replace(system, old):
+    push(old, system.board.device, remote_dir="shared/models")
+    (system.board.home / "shared").chmod(0o775)
+    with pytest.raises(SkdeployError, match="another user can change"):
+        install_service(
+            None,
+            system.board.device,
+            ServerSettings(listen=f"127.0.0.1:{free_port()}"),
+            remote_dir="shared/models",
+        )

@@ -134,8 +134,10 @@ def test_a_release_that_does_not_open_leaves_the_last_one_serving(busybox, old, 
     with started([root / "skd", "serve", "--listen=127.0.0.1:0"], log) as server:
         push(new, busybox.device)
         truncate(stored(root, new))
+        swap_runtime(root)
         assert ask(server) == ask(server) == (old.id, text_of(old))
     assert "".join(log).count("the earlier language model goes on") == 1
+    assert "cannot serve the releases" in "".join(log)
 
 
 def test_mistakes_are_named_before_anything_starts(busybox, old, new, tmp_path):

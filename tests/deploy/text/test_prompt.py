@@ -9,6 +9,7 @@ from skdeploy.deploy.text.detokenizer import Detokenizer
 from skdeploy.deploy.text.growing import GrowingText
 from skdeploy.deploy.text.prompt import Prompter, opening
 from skdeploy.deploy.text.tokenizer import MAX_CHARACTERS
+from skdeploy.deploy.text.tools import check_tools
 from skdeploy.export.errors import SkdeployError
 from tests.support import text_cases
 from tests.support.text_cases import TOOLS
@@ -203,3 +204,19 @@ def test_a_bad_file_is_named_with_its_cause(tmp_path, name, content, message):
     (folder / name).write_text(content)
     with pytest.raises(SkdeployError, match=message):
         Prompter(folder).ids("hi")
+
+
+def test_a_begun_text_keeps_the_space_before_its_next_word(tmp_path):
+    tokenizer = Prompter(text_cases.write("llama2", tmp_path)).tokenizer
+    begun, whole = tokenizer.encode("on"), tokenizer.encode("on the")
+    detokenizer = Detokenizer(tokenizer, begun[-1:])
+    assert "".join(map(detokenizer.add, whole[len(begun) :])) == " the"
+
+
+def test_only_a_whole_word_of_the_system_prompt_names_a_tool(tmp_path):
+    def lists_tools(system):
+        messages = [{"role": "system", "content": system}, {"role": "user", "content": "Hi"}]
+        return "You can call" in prompter.render(messages, check_tools([{"name": "search"}]))
+
+    prompter = Prompter(text_cases.write("smollm2", tmp_path))
+    assert lists_tools("You do research.") and not lists_tools("Use search(query).")

@@ -108,6 +108,7 @@ static void prepare_to_wait(Trap *trap) {
   struct sigaction action = {.sa_handler = stop, .sa_flags = SA_RESTART};
   sigaction(SIGTERM, &action, NULL);
   sigaction(SIGINT, &action, NULL);
+  mask_stop_signals(SIG_UNBLOCK);
   signal(SIGCHLD, SIG_DFL);
 }
 
@@ -118,6 +119,10 @@ static void start(void *context) {
   const Settings *settings = &server.settings;
   prepare_to_wait(trap);
   find_bundles(trap, arena);
+  if (settings->is_dry_run) {
+    open_models(&command->starter);
+    return;
+  }
   for (Protocol each = 0; !command->has_inherited && each < PROTOCOL_COUNT; each++)
     if (command->addresses[each].text)
       server.listeners[each] = listen_at(trap, &command->addresses[each]);
@@ -150,7 +155,7 @@ static int serve(ServeCommand *command) {
     return 0;
   }
   if (status || attempt(trap, start, command)) return note_error(trap->message);
-  while (serve_until_told(&server)) become_successor(&server);
+  while (!server.settings.is_dry_run && serve_until_told(&server)) become_successor(&server);
   return 0;
 }
 

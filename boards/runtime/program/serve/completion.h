@@ -22,7 +22,7 @@ typedef struct Choice {
 typedef struct {
   Exchange *exchange;
   Client *client;
-  bool is_chat, is_streamed, streams_usage, has_logprobs;
+  bool is_chat, is_streamed, streams_usage, has_logprobs, requires_call;
   ModelFacts facts;
   uint64_t id;
   int64_t created, arrived, last_sent;

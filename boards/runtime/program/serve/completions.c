@@ -30,7 +30,7 @@ static const char *request_for_library(Completion *completion, const Json *reque
   Arena *arena = &client->arena;
   JsonBuilder passed = build_json(trap, arena, JSON_OBJECT);
   for (const Json *each = request->first; each; each = each->next) {
-    bool is_ours = false;
+    bool is_ours = each->kind == JSON_NULL;
     for (size_t i = 0; i < COUNT(ours); i++) is_ours |= equals(each->key, ours[i]);
     if (!is_ours) add_json_member(&passed, each->key, each);
   }
@@ -38,12 +38,14 @@ static const char *request_for_library(Completion *completion, const Json *reque
   if (client->served->prefill_threads)
     add_json_member(&passed, bytes_of("prefill_threads"),
                     new_json_integer(trap, arena, client->served->prefill_threads));
+  // As in OpenAI's API, tools without a choice mean auto, which holds a call to its schema.
+  if (is_truthy(member(request, "tools")) && !is_given(request, "tool_choice"))
+    add_json_string(&passed, "tool_choice", bytes_of("auto"));
   if (!completion->is_chat) {
     add_json_member(&passed, bytes_of("raw"), &(Json){.kind = JSON_TRUE});
     if (!is_given(request, "max_tokens"))
       add_json_member(&passed, bytes_of("max_tokens"),
                       new_json_integer(trap, arena, DEFAULT_TEXT_TOKENS));
-    merge_repeated_keys(trap, arena, passed.json);
   }
   client->scratch.count = 0;
   write_compact_json(trap, passed.json, &client->scratch);
@@ -99,6 +101,7 @@ static void stream_chat_text(Completion *completion, const skd_event *event,
   if (event->is_reasoning && !opens) completion->is_reasoning = completion->has_reasoned = true;
   while (text.size) {
     size_t end = find_tag(completion->client, text, &tag_size, &opens);
+    if (!event->is_reasoning) end = text.size, tag_size = 0;  // as in a string of a schema's value
     Bytes part = text_within(text, 0, end);
     if (completion->has_reasoned && !completion->has_begun_part)
       part = text_from(part, place_past(part, 0, SPACES));
@@ -148,6 +151,8 @@ static Choice finish_choice(Completion *completion, const skd_event *end) {
   if (scores->count) memcpy(choice.tokens, scores->items, scores->count * sizeof *choice.tokens);
   scores->count = 0;
   const Json *fault = member(choice.result, "schema_error");
+  const Json *malformed = member(choice.result, "malformed_tool_calls");
+  if (completion->requires_call && is_truthy(malformed)) fault = member(malformed->first, "reason");
   if (is_truthy(fault) && end->finish != SKD_LENGTH)
     refuse(client, 422, "schema_not_satisfied", "The reply does not satisfy the schema: %.*s",
            TEXT(fault->text));
@@ -215,6 +220,8 @@ static const Json *read_request(Completion *completion) {
   completion->is_streamed = read_switch(client, request, "stream");
   completion->streams_usage =
       read_switch(client, member(request, "stream_options"), "include_usage");
+  const Json *choice = member(request, "tool_choice");
+  completion->requires_call = is_given(request, "tool_choice") && !equals(choice->text, "auto");
   const Json *logprobs = member(request, "logprobs");
   completion->has_logprobs = is_given(request, "logprobs")
                                  ? logprobs->kind != JSON_FALSE
@@ -231,6 +238,12 @@ static void complete(Exchange *exchange, bool is_chat) {
   const char *passed = request_for_library(completion, request);
   skd_session *session =
       choose_session(client, is_chat ? member(request, "messages") : NULL, completion->is_streamed);
+  // Any of them may be too long, which must be said before the answer begins.
+  skd_error error = {.size = sizeof error};
+  for (size_t i = 1; completion->is_streamed && i < count; i++) {
+    require(client, skd_start_text(session, prompts[i], passed, &error), &error);
+    client->session = session;
+  }
   Choice *choices = keep(&client->trap, &client->arena, count, sizeof *choices);
   for (; completion->index < count; completion->index++)
     choices[completion->index] =

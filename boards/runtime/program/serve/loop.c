@@ -11,7 +11,8 @@
 
 enum {
   STACK_BYTES = 2 << 20,
-  SPARE_WORKERS = 32,  // beyond those that fill the queues, for health, listings and refusals
+  SPARE_WORKERS =
+      32,  // beyond those that fill the queues, for utterances, health, listings and refusals
   IDLE_MILLISECONDS = 120000,
   RETRY_MILLISECONDS = 100,
 };
@@ -109,10 +110,9 @@ bool serve_until_told(Server *server) {
   struct pollfd watched[FIRST_CONNECTION + MOST_CONNECTIONS];
   for (bool is_stopping = false, is_short = false;;) {
     size_t busy = collect(server);
-    // What comes meanwhile waits in the sockets, which the next runtime inherits.
-    bool is_ending = is_stopping || has_successor(server);
-    if (is_ending && !busy) return !is_stopping;
-    bool takes_more = !is_ending && !is_short && busy < most_workers;
+    // Until a moment with no request, this runtime serves the new release itself.
+    if (!busy && (is_stopping || has_successor(server))) return !is_stopping;
+    bool takes_more = !is_stopping && !is_short && busy < most_workers;
     int timeout = is_short ? RETRY_MILLISECONDS : -1;
     watched[STOP] = (struct pollfd){is_stopping ? -1 : server->stop[0], POLLIN, 0};
     watched[WAKE] = (struct pollfd){server->wake[0], POLLIN, 0};

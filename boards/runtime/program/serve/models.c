@@ -12,8 +12,8 @@
 
 const char KIND_NAMES[KIND_COUNT][9] = {"language", "speech"};
 
-static const long HANG_UP_CHECK = 200000000;     // nanoseconds
-static const int64_t RETRY_AFTER = 10000000000;  // for a release that would not open
+static const long HANG_UP_CHECK = 200000000;      // nanoseconds
+static const int64_t RETRY_AFTER = 300000000000;  // for a release that would not open
 
 typedef struct {
   Client *client;
@@ -57,13 +57,17 @@ static void load(void *context) {
   ModelFacts facts = read_facts(trap, manifest);
   Threads threads = {server->settings.threads, 0};
   if (!threads.decode) threads = tuned_threads(trap, arena, server->cache_dir, manifest);
-  // On a CPU the weights are only mapped, so both models fit. A GPU holds a copy of each.
+  // On a CPU the weights are only mapped, so both models usually fit. A GPU holds a copy of each.
   if (served->is_on_gpu) close_model(served);
   skd_model_options options = {
       .size = sizeof options, .cache_dir = server->cache_dir, .threads = threads.decode};
   skd_error error = {.size = sizeof error};
   skd_model *model;
   skd_status status = skd_model_open(wanted->folder, &options, &model, &error);
+  if (status == SKD_NO_MEMORY && served->model) {
+    close_model(served);
+    status = skd_model_open(wanted->folder, &options, &model, &error);
+  }
   if (status) fail(trap, status, "%s", error.message);
 
   close_model(served);
@@ -180,7 +184,8 @@ void give_model_back(Client *client) {
 
 static void refresh(void *context) {
   const Load *wanted = context;
-  move_to_live_release(wanted->client, wanted->kind);
+  // A GPU takes longer to load a model than clients wait for a listing.
+  if (!wanted->client->served->is_on_gpu) move_to_live_release(wanted->client, wanted->kind);
 }
 
 ModelFacts model_facts(Client *client, ModelKind kind) {

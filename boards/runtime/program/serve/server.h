@@ -91,6 +91,7 @@ typedef struct Server {
   Served served[KIND_COUNT];
   Connection connections[MOST_CONNECTIONS];
   uint64_t counters[COUNTER_COUNT];
+  size_t utterance_count;             // on Wyoming's connections
   size_t body_bytes;                  // of all requests
   char next_hash[HASH_TEXT_SIZE];     // of a runtime that is to replace this one, or empty
   char refused_hash[HASH_TEXT_SIZE];  // of one that could not
@@ -108,6 +109,7 @@ void wake_server(Server *server);
 bool inherit(Trap *trap, Arena *arena, Server *server);
 // Sets `next_hash` if the live releases came with another runtime.
 void look_for_successor(Trap *trap, Arena *arena, Server *server);
+void mask_stop_signals(int how);
 // Replaces this process by that runtime, or else says why not and returns.
 void become_successor(Server *server);
 

@@ -24,6 +24,7 @@ static const char HELP[] =
     "  --threads N          Default: one for each big core.\n"
     "  --user NAME          If started as root, become this user once it listens.\n"
     "  --releases DIR       The folder that `skdeploy push` fills. Default: this program's.\n"
+    "  --dry-run            Only open the models, and exit with 0 if that works.\n"
     "  --settings FILE      More options, as lines of NAME=VALUE.\n";
 
 void print_serve_help(void) { print_text(bytes_of(HELP)); }
@@ -122,6 +123,10 @@ Settings read_settings(Trap *trap, Arena *arena, int count, char **arguments) {
   for (int i = 0; i < count; i++) {
     const char *word = arguments[i], *value = strchr(word, '=');
     if (!strcmp(word, "--help") || !strcmp(word, "-h")) return (Settings){.wants_help = true};
+    if (!strcmp(word, "--dry-run")) {
+      parser.settings.is_dry_run = true;
+      continue;
+    }
     if (strncmp(word, "--", 2) != 0) fail(trap, SKD_INVALID, "No such option: %.100s", word);
     Bytes name = {(const uint8_t *)word + 2, strcspn(word + 2, "=")};
     value = value                           ? value + 1

@@ -10,7 +10,7 @@ typedef struct {
   size_t bundle_count, origin_count;
   const char *listen, *wyoming, *key_file, *user, *releases;  // NULL if not given, but the first
   uint32_t queue, threads;
-  bool allows_keyless, wants_help;
+  bool allows_keyless, is_dry_run, wants_help;
 } Settings;
 
 // It fails with SKD_INVALID for wrong usage.

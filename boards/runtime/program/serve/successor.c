@@ -5,8 +5,11 @@
 // and w are their connections, and k is a pipe with the key. Later runtimes must keep reading this.
 #include <errno.h>
 #include <fcntl.h>
+#include <poll.h>
+#include <spawn.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include "engine/bundle_files.h"
@@ -60,6 +63,14 @@ void look_for_successor(Trap *trap, Arena *arena, Server *server) {
   if (is_new) wake_server(server);
 }
 
+void mask_stop_signals(int how) {
+  sigset_t signals;
+  sigemptyset(&signals);
+  sigaddset(&signals, SIGTERM);
+  sigaddset(&signals, SIGINT);
+  pthread_sigmask(how, &signals, NULL);
+}
+
 typedef struct {
   Trap trap;
   Arena arena;
@@ -76,6 +87,17 @@ static void pass_on(Handover *handover, char letter, int file) {
   fcntl(file, F_SETFD, 0);
 }
 
+// A runtime that cannot open the releases would end the server, where this one can go on.
+static void try_successor(Handover *handover, const char *program) {
+  const char *words[] = {
+      program, "serve", "--dry-run", "--releases", handover->server->settings.releases, NULL};
+  pid_t child;
+  int status = -1;
+  if (posix_spawn(&child, program, NULL, NULL, (char **)words, environ) == 0)
+    waitpid(child, &status, 0);
+  if (status) fail(&handover->trap, SKD_UNSUPPORTED, "%.300s cannot serve the releases", program);
+}
+
 static void hand_over_server(void *context) {
   Handover *handover = context;
   Trap *trap = &handover->trap;
@@ -84,6 +106,7 @@ static void hand_over_server(void *context) {
                                   server->settings.releases, server->next_hash);
   if (strcmp(digest_file(trap, program).sha256, server->next_hash) != 0)
     fail(trap, SKD_DAMAGED, "%.300s is truncated or damaged", program);
+  try_successor(handover, program);
   if (server->key.size) {
     if (pipe2(handover->key, O_CLOEXEC) != 0 ||
         write(handover->key[1], server->key.data, server->key.size) < 0)
@@ -98,6 +121,9 @@ static void hand_over_server(void *context) {
   append(trap, &handover->words, (const char *[]){program, "serve"}, 2, sizeof program);
   list_flags(trap, &handover->arena, &server->settings, &handover->words);
   append(trap, &handover->words, (const char *[]){NULL}, 1, sizeof program);
+  // A signal to stop must reach one of the two.
+  mask_stop_signals(SIG_BLOCK);
+  if (poll(&(struct pollfd){server->stop[0], POLLIN, 0}, 1, 0) > 0) _exit(0);
   if (setenv(VARIABLE, as_string(trap, &handover->list), true) == 0)
     execv(program, handover->words.items);
   fail(trap, SKD_UNREADABLE, "cannot start %.300s: %s", program, strerror(errno));
@@ -108,6 +134,7 @@ void become_successor(Server *server) {
   attempt(&handover.trap, hand_over_server, &handover);
   note("error: this runtime goes on in place of the release's own: %s", handover.trap.message);
   unsetenv(VARIABLE);
+  mask_stop_signals(SIG_UNBLOCK);
   for (size_t i = 0; i < handover.files.count; i++)
     fcntl(((int *)handover.files.items)[i], F_SETFD, FD_CLOEXEC);
   for (size_t i = 0; i < 2; i++)

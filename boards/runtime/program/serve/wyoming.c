@@ -6,7 +6,8 @@
 
 #include "program/serve/client.h"
 
-enum { LARGEST_DATA = 1 << 16, LONGEST_PAUSE_SECONDS = 60 };
+// Each utterance has a thread, and HTTP must not be left without any.
+enum { LARGEST_DATA = 1 << 16, MOST_UTTERANCES = 8, LONGEST_UTTERANCE_SECONDS = 120 };
 
 #define ATTRIBUTION "\"attribution\": {\"name\": \"skdeploy\", \"url\": \"\"}, \"installed\": true"
 
@@ -41,7 +42,6 @@ static void receive_event(Talk *talk) {
   Client *client = talk->client;
   free_arena(&client->arena);
   drop_body(client, talk->audio_size);
-  allow_seconds(client, talk->is_in_utterance ? LONGEST_PAUSE_SECONDS : PATIENCE_SECONDS);
   talk->head = read_event_json(client, receive_line(client));
   talk->has_request = true;
   talk->data = NULL;
@@ -106,8 +106,20 @@ static void answer(Talk *talk) {
   send_as(client, "transcript");
 }
 
+static void begin_utterance(Talk *talk) {
+  Server *server = talk->client->server;
+  if (talk->is_in_utterance) return;
+  pthread_mutex_lock(&server->lock);
+  talk->is_in_utterance = server->utterance_count < MOST_UTTERANCES;
+  server->utterance_count += talk->is_in_utterance;
+  pthread_mutex_unlock(&server->lock);
+  if (!talk->is_in_utterance) refuse(talk->client, 429, NULL, "Too many are speaking at once.");
+  allow_seconds(talk->client, LONGEST_UTTERANCE_SECONDS);
+}
+
 static void converse(void *context) {
   Talk *talk = context;
+  allow_seconds(talk->client, PATIENCE_SECONDS);
   do {
     receive_event(talk);
     Bytes type = member(talk->head, "type")->text;
@@ -124,9 +136,9 @@ static void converse(void *context) {
     if (equals(type, "audio-start")) talk->audio_size = talk->format.rate = 0;
     if (equals(type, "audio-chunk")) take_chunk(talk);
     if (equals(type, "audio-stop")) answer(talk);
-    talk->is_in_utterance |=
-        equals(type, "transcribe") || equals(type, "audio-start") || equals(type, "audio-chunk");
-    talk->is_in_utterance &= !equals(type, "audio-stop");
+    if (equals(type, "audio-stop")) return;
+    if (equals(type, "transcribe") || equals(type, "audio-start") || equals(type, "audio-chunk"))
+      begin_utterance(talk);
   } while (talk->is_in_utterance);
 }
 
@@ -142,6 +154,9 @@ bool serve_wyoming(Client *client) {
   Talk talk = {.client = client};
   client->probe = " ";
   bool has_failed = attempt(&client->trap, converse, &talk);
+  pthread_mutex_lock(&client->server->lock);
+  client->server->utterance_count -= talk.is_in_utterance;
+  pthread_mutex_unlock(&client->server->lock);
   if (talk.has_request || !client->has_left) count_request(client, has_failed);
   give_model_back(client);
   if (has_failed && !client->has_left) attempt(&client->trap, send_error, client);

@@ -26,6 +26,11 @@ typedef enum { OPENS_REASONING, CLOSES_REASONING, OPENS_CALL } MarkerKind;
 // `tools` may be NULL.
 void read_forms(Trap *trap, Arena *arena, const Json *settings, const Json *tools, Forms *forms);
 
+static inline Texts openers_of_calls(const Forms *forms) {
+  size_t tags = 2 * forms->reasoning_closers.count;
+  return (Texts){forms->markers.items + tags, forms->markers.count - tags};
+}
+
 // `marker` points into `forms->markers`. One that is a closer has an empty closer.
 MarkerKind kind_of_marker(const Forms *forms, const Bytes *marker);
 Bytes closer_of_marker(const Forms *forms, const Bytes *marker);

@@ -25,7 +25,7 @@ typedef enum {
 } Shape;
 
 static const char *const keywords[] = {
-    [UNCHECKABLE] = "unevaluatedItems unevaluatedProperties $dynamicRef",
+    [UNCHECKABLE] = "unevaluatedItems unevaluatedProperties $dynamicRef $recursiveRef dependencies",
     [ONLY_AT_ROOT] = "$id $schema",
     [A_BOOLEAN] = "uniqueItems",
     [A_NUMBER] = "minimum maximum exclusiveMinimum exclusiveMaximum",

@@ -20,6 +20,9 @@ typedef struct Reading {
   Texts stops;
   Bytes awaited;  // the closer of the reasoning that `scanned` is in, or empty
   bool may_be_unmarked, is_holding;
+  // After any reasoning come marked calls, or else a schema's value, in which nothing is a tag or a
+  // call.
+  bool holds_value, is_value;
 } Reading;
 
 // stream.c. Refuses a piece that is not UTF-8, or that makes the reply too long.

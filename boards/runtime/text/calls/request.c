@@ -127,6 +127,8 @@ void open_reply_reader(Trap *trap, ReplyReader *reader, const ReplyRequest *requ
   }
   JsonBuilder form = build_json(trap, &reader->arena, JSON_OBJECT);
   add_calls(reading, request, &form);
+  const Json *opener = member(member(form.json, "format"), "opener");
+  reading->holds_value = reading->schema && (!opener || opener->text.size);
   if (form.last || reading->schema) {
     add_reasoning(reading, &form);
     reader->reply_form = keep_json(trap, reader, form.json);

@@ -161,8 +161,14 @@ ParsedReply parse_reply(Trap *trap, ReplyReader *reader) {
   Reading *reading = reader->reading;
   Arena *arena = &reader->arena;
   Bytes reply = bytes_in(&reader->text);
+  Bytes awaited = reading->first_awaited;
+  size_t end = awaited.size ? smaller(place_of(reply, 0, awaited) + awaited.size, reply.size) : 0;
+  bool is_value = reading->holds_value && !which_is_at(reply, place_past(reply, end, SPACES),
+                                                       openers_of_calls(&reading->forms));
+  ReplyPiece value = {PIECE_TEXT, text_from(reply, end), NULL};
+  ReplyPiece thought = {PIECE_REASONING, text_within(reply, 0, end), &value};
   const ReplyPiece *pieces =
-      split_reply(trap, arena, &reading->forms, reply, reading->first_awaited);
+      is_value ? &thought : split_reply(trap, arena, &reading->forms, reply, awaited);
   Task task = {trap, arena, reading, pieces, .is_alone = says_one_thing(pieces)};
   JsonBuilder calls = build_json(trap, arena, JSON_ARRAY);
   JsonBuilder malformed = build_json(trap, arena, JSON_ARRAY);
@@ -170,7 +176,7 @@ ParsedReply parse_reply(Trap *trap, ReplyReader *reader) {
   Copy text = {room, 0}, reasoning = {room + reply.size + 1, 0};
   Copy answer = {reasoning.data + reply.size + 1, 0};
   for (; task.piece; task.piece = task.piece->next) {
-    if (takes_calls(&task, &calls, &malformed)) continue;
+    if (!is_value && takes_calls(&task, &calls, &malformed)) continue;
     // The line breaks between calls are markup too.
     if (calls.last && !without_spaces(task.piece->text).size) continue;
     copy_to(&text, task.piece->text);

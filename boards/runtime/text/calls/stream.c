@@ -36,6 +36,16 @@ static bool is_text_ahead(Reading *reading, Bytes ahead) {
   return !reading->is_holding && !begins_any(ahead, forms->heads);
 }
 
+static bool is_value_ahead(Reading *reading, Bytes text) {
+  Bytes ahead = text_from(text, place_past(text, reading->scanned, SPACES));
+  Texts openers = openers_of_calls(&reading->forms);
+  if (!reading->is_value && ahead.size && !begins_any(ahead, openers)) {
+    reading->is_holding = which_is_at(ahead, 0, openers);
+    reading->is_value = !reading->is_holding;
+  }
+  return reading->is_value;
+}
+
 // Scans as far as the text is settled, and returns whether a tag of reasoning ends there.
 static bool scan_to_marker(Reading *reading, Bytes text) {
   const Forms *forms = &reading->forms;
@@ -58,6 +68,10 @@ static bool scan_to_marker(Reading *reading, Bytes text) {
 // From a possible call on, it holds everything.
 static void settle(Reading *reading, Bytes text) {
   while (!reading->is_holding) {
+    if (reading->holds_value && !reading->awaited.size) {
+      if (is_value_ahead(reading, text)) reading->shown = reading->scanned = text.size;
+      return;
+    }
     if (reading->may_be_unmarked && !reading->awaited.size) {
       // The space before an unmarked call is the call's, so it waits too.
       reading->scanned = place_past(text, reading->scanned, SPACES);

@@ -38,19 +38,19 @@ static bool has_attribute(Machine *machine, const char *type, Bytes name) {
 }
 
 static Value get_attribute(Machine *machine, Value object, Bytes name) {
-  static const char types[LAMBDA + 1][8] = {
-      [BOOLEAN] = "int", [INTEGER] = "int", [HUGE_INTEGER] = "int",
-      [REAL] = "float",  [STRING] = "str",  [MARKUP] = "Markup",
-      [LIST] = "list",   [TUPLE] = "tuple", [DICT] = "dict"};
+  static const char types[LAMBDA + 1][10] = {
+      [BOOLEAN] = "int", [INTEGER] = "int",        [HUGE_INTEGER] = "int", [REAL] = "float",
+      [STRING] = "str",  [MARKUP] = "Markup",      [LIST] = "list",        [TUPLE] = "tuple",
+      [DICT] = "dict",   [GENERATOR] = "generator"};
   if (object.kind == NAMESPACE) {
     const Value *field = find_in_dict(machine, *object.fields, string_value(name));
     return field && (!name.size || *name.data != '_') ? *field : undefined_value(name);
   }
   if (is_among(object, 1 << NONE | 1 << METHOD)) return undefined_value(name);
-  if (!*types[object.kind])
-    raise_unsupported(machine, "an attribute of a generator, view or macro");
+  if (!*types[object.kind]) raise_unsupported(machine, "an attribute of a view or macro");
   if (!has_attribute(machine, types[object.kind], name)) return undefined_value(name);
-  if (is_among(object, NUMBERS)) raise_unsupported(machine, "an attribute of a number");
+  if (is_among(object, NUMBERS | 1 << GENERATOR))
+    raise_unsupported(machine, "an attribute of a number or a generator");
   return (Value){.kind = METHOD};
 }
 

@@ -24,12 +24,27 @@ bool has_role(const Json *message, const char *role) {
   return is_json(given, JSON_STRING) && equals(given->text, role);
 }
 
+static bool is_in_word(Bytes text, size_t at) {
+  uint8_t byte = at < text.size ? text.data[at] : ' ', letter = byte | 0x20;
+  return (letter >= 'a' && letter <= 'z') || (byte >= '0' && byte <= '9') || byte == '_';
+}
+
+static bool has_word(Bytes text, Bytes word) {
+  for (size_t at = 0; at <= text.size; at++) {
+    const uint8_t *found = memmem(text.data + at, text.size - at, word.data, word.size);
+    if (!found) break;
+    at = (size_t)(found - text.data);
+    if (!is_in_word(text, at - 1) && !is_in_word(text, at + word.size)) return true;
+  }
+  return false;
+}
+
 bool names_all_tools(const Json *messages, const Json *tools) {
   if (!has_role(messages->first, "system")) return false;
   Bytes system = member(messages->first, "content")->text;
   for (const Json *tool = tools->first; tool; tool = tool->next) {
     Bytes name = member(member(tool, "function"), "name")->text;
-    if (!memmem(system.data, system.size, name.data, name.size)) return false;
+    if (!has_word(system, name)) return false;
   }
   return true;
 }
