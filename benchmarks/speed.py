@@ -35,6 +35,7 @@ REPLY_TOKENS = 96
 PEER_STEPS = 24
 """A peer's step takes the same time whatever the text, so fewer of them are timed."""
 TUNING_TOKENS = 128
+WARMING_STEPS = 3
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,7 @@ class Row:
         self.task, self.threads, self._peers = task, threads, peers
         self._prompter = prompter_of(deployment.bundle)
         self._session = Session(deployment, threads=threads, speculation=speculation)
+        self._warming = Session(deployment, threads=threads, speculation=False)
         self._is_random = not speculation
         self.times: dict[str, list[float]] = {name: [] for name in (OURS, *(x.name for x in peers))}
         self.settings = {peer.name: self._best_setting(peer) for peer in peers}
@@ -111,8 +113,11 @@ class Row:
 
     def run(self, number: int) -> None:
         ids, steps = self._ids(number), 0 if self.task.is_prefill else PEER_STEPS
+        # A virtual machine may take back the pages of an engine that waits for its turn.
+        list(self._warming.run(Request(ids[:8], WARMING_STEPS, ignore_stops=True)))
         self.times[OURS].append(self._ours(ids, PEER_STEPS if self._is_random else REPLY_TOKENS))
         for peer in self._peers:
+            time_peer(peer, ids[:8], self.threads, WARMING_STEPS, self.settings[peer.name])
             taken = time_peer(peer, ids, self.threads, steps, self.settings[peer.name])
             self.times[peer.name].append(taken if steps else taken / len(ids))
 
