@@ -9,11 +9,12 @@
   gather_facts: false
   serial: [1, 25%]  # A bad archive stops at the first board.
   vars:
-    skd_root: /opt/skd
+    root: "{{ skd_root | default('/opt/skd') }}"
+    archive_path: "{{ archive | expanduser | realpath }}"  # Tasks start in the playbook's folder.
   tasks:
     - name: Hash the archive
       ansible.builtin.stat:
-        path: "{{ archive }}"
+        path: "{{ archive_path }}"
         checksum_algorithm: sha256
         follow: true
       delegate_to: localhost
@@ -24,7 +25,7 @@
     - name: Name the release
       ansible.builtin.set_fact:
         release: "{{ packed.stat.checksum[:16] }}"
-        enter: "mkdir -p {{ skd_root | quote }} && cd {{ skd_root | quote }}"
+        enter: "mkdir -p {{ root | quote }} && cd {{ root | quote }}"
 
     - name: Check what is live
       ansible.builtin.raw: >-
@@ -38,7 +39,7 @@
       block:
         # Ansible's `copy` needs Python on the board, and scp needs a program that it may lack.
         - name: Send the archive
-          ansible.builtin.shell: "{{ ssh | map('quote') | join(' ') }} <{{ archive | quote }}"
+          ansible.builtin.shell: "{{ ssh | map('quote') | join(' ') }} <{{ archive_path | quote }}"
           delegate_to: localhost
           vars:
             board: "{{ hostvars[inventory_hostname] }}"
