@@ -12,7 +12,7 @@ from ...export.progress import Progress, silent
 from ..transport import Transport
 from .deployment import Deployment
 from .failures import explain_failure
-from .selftest import self_test
+from .selftest import ask_about_text, self_test
 
 _REMEMBERED_CHECKS = 64
 _ELSEWHERE = "If it is for a board, `skdeploy push --device` it there, or use --device emulator."
@@ -30,9 +30,10 @@ class Check:
         self._record = quote(f"{deployment.cache_dir}/checked")
         has_gpu = deployment.bundle.manifest.profile.gpu
         self._devices = ask_vulkan_devices(transport, deployment.runner) if has_gpu else tuple
+        self._text = ask_about_text(deployment) if again else None
         # A runner of the user's may be replaced under the same name; its size and date then change.
         self._history = transport.ask(
-            f'echo "$(ls -lnL {quote(deployment.runner)})"; '
+            f'printf "%s\\n" "$(ls -lnL {quote(deployment.runner)})"; '
             f"{'rm -f' if again else 'cat'} {self._record} 2>/dev/null; true"
         )
 
@@ -58,7 +59,7 @@ class Check:
         if key in passed:
             return
         progress(f"Testing a known answer on {transport.name}", 0, 0)
-        self_test(deployment)
+        self_test(deployment, self._text)
         keys, folder = join([*passed[-_REMEMBERED_CHECKS:], key]), quote(deployment.cache_dir)
         transport.ask(f"mkdir -p {folder} && echo {keys} >{self._record}")
 

@@ -33,9 +33,12 @@ class Example:
     tolerance: float
 
 
-def self_test(deployment: Deployment) -> None:
-    """Raise unless the device gives the answers that NumPy gave when the bundle was built."""
-    text_differences = _ask_about_text(deployment)
+def self_test(deployment: Deployment, asked: Callable[[], str] | None = None) -> None:
+    """Raise unless the device gives the answers that NumPy gave when the bundle was built.
+
+    `asked` is from `ask_about_text`, if that has shared an earlier round trip.
+    """
+    text_differences = asked or ask_about_text(deployment)
     _TESTS[deployment.bundle.manifest.kind](deployment)
     if differences := text_differences().strip():
         raise SelfTestError(
@@ -44,7 +47,7 @@ def self_test(deployment: Deployment) -> None:
         )
 
 
-def _ask_about_text(deployment: Deployment) -> Callable[[], str]:
+def ask_about_text(deployment: Deployment) -> Callable[[], str]:
     """Queues the check of the board's own tokenizer and template, which only our runtime has."""
     if not deployment.is_resident or _TEXT_ANSWERS not in deployment.paths:
         return str
