@@ -168,6 +168,12 @@ class Bundle:
         return self.manifest.device_files
 
 
+def refuse_if_rebuilt(folder: Path, bundle_id: str) -> None:
+    """Called after reading a bundle's files, it shows that they were that bundle's."""
+    if not read_manifest(folder).id.startswith(bundle_id):
+        raise SkdeployError(f"{folder} was built again while in use. Start anew.")
+
+
 def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST
     if not path.is_file():

@@ -15,7 +15,7 @@ from ...export.language import LanguageModel, reference_logits
 from ...export.models import load_model
 from ...export.progress import Progress, silent
 from ...export.shapes import Array
-from ..bundles.bundle import Manifest, Weights
+from ..bundles.bundle import Manifest, Weights, refuse_if_rebuilt
 from ..device.deployment import Deployment
 from ..device.selftest import checked_logits, two_stage_choices
 from ..text.prompt import Prompter
@@ -113,6 +113,7 @@ def verify(
     if isinstance(model, str | Path | None):
         model = load_model(_checkpoint(manifest, model, progress))
     prompter = Prompter(deployment.bundle.folder)
+    refuse_if_rebuilt(deployment.bundle.folder, deployment.bundle.id)
     encode = partial(prompter.ids, system=system, tools=check_tools(tools), raw=raw)
     cases = _compare_language(deployment, model, prompts, steps, encode, threads, progress)
     return judge(list(cases), manifest.weights)

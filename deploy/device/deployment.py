@@ -19,7 +19,7 @@ from ...boards.checks import Problem
 from ...boards.facts import Facts
 from ...boards.gpu_checks import INCOHERENT_MEMORY
 from ...export.errors import SkdeployError
-from ..bundles.bundle import MANIFEST, MODULE, PARAMETERS, VOCABULARY, Bundle, read_manifest
+from ..bundles.bundle import MANIFEST, MODULE, PARAMETERS, VOCABULARY, Bundle, refuse_if_rebuilt
 from ..transport import LocalTransport, Transport
 from ..transport.base import Closing
 from .failures import RunnerError
@@ -184,8 +184,7 @@ class Deployment(Closing):
             stamp = (status.st_ino, status.st_ctime_ns)
         if stamp and stamp == self._manifest_stamp:
             return
-        if read_manifest(self.bundle.folder).id != self.bundle.manifest.id:
-            raise SkdeployError(f"{self.bundle.folder} was built again while in use. Start anew.")
+        refuse_if_rebuilt(self.bundle.folder, self.bundle.id)
         self._manifest_stamp = stamp
 
     def _check_inputs(self, function: str, arrays: Sequence[NDArray[Any]]) -> None:

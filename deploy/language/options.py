@@ -4,7 +4,6 @@ import json
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
-from pathlib import Path
 from typing import Any, TypedDict
 
 from pydantic import BaseModel, Field
@@ -13,7 +12,7 @@ from ...boards.tomlfile import validate
 from ...export.errors import SkdeployError
 from ..device.runtime import Rules
 from ..text.call_formats import REASONING
-from ..text.generation import model_defaults
+from ..text.generation import Defaults
 from ..text.prompt import Prompter
 from ..text.schemas import Schema, parameters_of, schema_text
 from ..text.tools import Tool, tool_names
@@ -122,10 +121,10 @@ def _call_form(options: Options, prompter: Prompter, tools: Sequence[Tool]) -> d
 
 
 def with_model_defaults(
-    rules: Rules, options: Options, folder: Path, vocab_size: int, *, can_apply: bool
+    rules: Rules, options: Options, model: Defaults, *, can_apply: bool
 ) -> tuple[Rules, list[str]]:
     """Adds what generation_config.json asks of a greedy decode, and warns of what cannot be."""
-    defaults, warnings = model_defaults(folder, vocab_size)
+    defaults, warnings = dict(model.fields), list(model.warnings)
     if options.repetition_penalty is not None:
         defaults.pop("repetition_penalty", None)
     if can_apply or not defaults:

@@ -7,10 +7,11 @@ from functools import lru_cache
 from pathlib import Path
 
 from ...export.errors import SkdeployError
-from ..bundles.bundle import Bundle
+from ..bundles.bundle import Bundle, refuse_if_rebuilt
 from ..device.deployment import Deployment
 from ..device.runtime import Reuse, Rules
 from ..text.call_formats import REASONING
+from ..text.generation import Defaults, model_defaults
 from ..text.prompt import Prompter, common_length
 from ..text.template import Message
 from ..text.tool_calls import open_reasoning
@@ -42,7 +43,16 @@ class Question:
 @lru_cache(maxsize=2)
 def _load_prompter(folder: Path, bundle_id: str) -> Prompter:
     """The id tells a bundle from one that was built later in the same folder."""
-    return Prompter(folder)
+    prompter = Prompter(folder)
+    refuse_if_rebuilt(folder, bundle_id)
+    return prompter
+
+
+@lru_cache(maxsize=2)
+def _load_defaults(folder: Path, bundle_id: str, vocab_size: int) -> Defaults:
+    defaults = model_defaults(folder, vocab_size)
+    refuse_if_rebuilt(folder, bundle_id)
+    return defaults
 
 
 def prompter_of(bundle: Bundle) -> Prompter:
@@ -80,8 +90,7 @@ def ask(
     rules, warnings = with_model_defaults(
         rules_for(options, prompter, tools, awaited),
         options,
-        bundle.folder,
-        bundle.manifest.vocab_size,
+        _load_defaults(bundle.folder, bundle.id, bundle.manifest.vocab_size),
         can_apply=deployment.is_resident,
     )
     unread = [name for name in options.arguments if not prompter.template.mentions(name)]

@@ -12,6 +12,7 @@ from ...boards.protocol import Request
 from ...export.errors import SkdeployError
 from ...export.speech_languages import language_id
 from ...export.speech_usage import SAMPLE_RATE, Usage
+from ..bundles.bundle import refuse_if_rebuilt
 from ..bundles.speech_details import Details, timestamp_ids
 from ..device.deployment import Deployment
 from ..device.listener import Listener
@@ -67,7 +68,9 @@ def _is_english(language: str) -> bool:
 @lru_cache(maxsize=2)
 def _load_tokenizer(folder: Path, bundle_id: str) -> Tokenizer:
     """The id tells a bundle from one that was built later in the same folder."""
-    return Tokenizer(folder)
+    tokenizer = Tokenizer(folder)
+    refuse_if_rebuilt(folder, bundle_id)
+    return tokenizer
 
 
 class Transcription(Closing):

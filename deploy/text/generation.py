@@ -1,7 +1,7 @@
 """What a checkpoint's generation_config.json asks of even a greedy decode."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...export.errors import SkdeployError
 from .files import read_settings
@@ -19,8 +19,14 @@ _UNAPPLIED = {
 """What else in it changes transformers' greedy decode, and its defaults."""
 
 
-def model_defaults(folder: Path, vocab_size: int) -> tuple[dict[str, Any], list[str]]:
-    """Returns fields of the runtime's request, and warnings about what cannot be applied."""
+class Defaults(NamedTuple):
+    fields: dict[str, Any]
+    """Of the runtime's request."""
+    warnings: list[str]
+    """About what cannot be applied."""
+
+
+def model_defaults(folder: Path, vocab_size: int) -> Defaults:
     path = folder / "generation_config.json"
     config, defaults = read_settings(path), dict[str, Any]()
     try:
@@ -37,6 +43,5 @@ def model_defaults(folder: Path, vocab_size: int) -> tuple[dict[str, Any], list[
     unapplied = [
         key for key, plain in _UNAPPLIED.items() if config.get(key) and config[key] != plain
     ]
-    return defaults, [
-        f"The model's generation_config.json sets {key}, which is not applied." for key in unapplied
-    ]
+    warning = "The model's generation_config.json sets {}, which is not applied."
+    return Defaults(defaults, [*map(warning.format, unapplied)])
