@@ -43,7 +43,7 @@ case $folder in
   *) folder=$PWD/$folder ;;
 esac
 while [ ! -d "$folder/" ]; do folder=${folder%/*}; done
-section folder; (cd "$folder/" && pwd -P) || echo "$folder"
+section folder; (cd "$folder/" && pwd -P) || printf '%s\n' "$folder"
 section writable; [ -w "$folder/" ] && echo y
 section df; df -Pk "$folder/" || df -k "$folder/"
 section mounts; cat /proc/mounts

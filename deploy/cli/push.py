@@ -72,6 +72,8 @@ def command(
     for result in live:
         for warning in result.warnings:
             note(f"warning: {result.device}: {warning}")
+        if remote_dir and not result.remote_dir:
+            note(f"warning: {result.device} keeps no releases, so --remote-dir is not used.")
         if as_json:
             continue
         if result.remote_dir:

@@ -101,7 +101,7 @@ def find_program(transport: Transport, name: str) -> str | None:
     words = f'"$HOME"/{quote(name[2:])}' if name.startswith("~/") else quote(name)
     found = transport.run(
         f'path=$(command -v {words}) && [ -f "$path" ] && [ -x "$path" ] && '
-        'case $path in /*) echo "$path" ;; *) echo "$PWD/$path" ;; esac; true'
+        'case $path in /*) printf %s "$path" ;; *) printf %s "$PWD/$path" ;; esac; true'
     )
     return found.strip() or None
 

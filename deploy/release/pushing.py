@@ -15,7 +15,7 @@ from ...export.progress import Progress, silent
 from ..bundles.bundle import MANIFEST, Bundle, FileEntry
 from ..device.check import Check
 from ..device.runners import Runner, pick_runner
-from ..transport import NO_PUSH, open_transport
+from ..transport import NO_PUSH, CommandError, LinkError, open_transport
 from .connection import connect, deploy_release
 from .releases import PROGRAM, RUNNER, Index, Release, Store, StoredFile
 
@@ -48,7 +48,10 @@ def push(
     password: str | None = None,
     progress: Progress = silent,
 ) -> PushResult:
-    """Make `bundle` the live release on `device`. If this fails, the one before it still is."""
+    """Make `bundle` the live release on `device`.
+
+    If this fails, the one before it still is, unless the error speaks of the switch.
+    """
     [result] = push_all(
         bundle,
         [device],
@@ -161,7 +164,12 @@ def _push(store: Store, bundle: Bundle, choice: str | None, progress: Progress) 
         message = f"{store.root}/{PROGRAM} is not skdeploy's, and was left alone."
         remedy = "To run models on the board itself, move it away and push again."
         deployment.warnings.append(Problem("foreign-program", message, remedy, fatal=False))
-    store.prune(index.files, contents())
+    try:
+        store.prune(index.files, contents())
+    except (CommandError, LinkError) as error:
+        message = f"The release is live, but older files were not removed. {error}"
+        remedy = "The next push removes them."
+        deployment.warnings.append(Problem("not-pruned", message, remedy, fatal=False))
     previous = earlier[0].id if earlier else None
     warnings = tuple(deployment.warnings)
     return PushResult(transport.name, release.id, store.root, previous, sent_bytes, warnings)

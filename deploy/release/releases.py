@@ -26,7 +26,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from ...boards.facts import Facts, facts_script, parse_facts
 from ...export.errors import SkdeployError
-from ..transport import CommandError, Transport
+from ..transport import CommandError, LinkError, Transport
 from ..transport.base import script
 
 DEFAULT_REMOTE_DIR = "~/skdeploy"
@@ -170,12 +170,25 @@ class Store:
         )
 
         def confirm() -> bool:
-            lines = answer()
+            try:
+                lines = answer()
+            except (CommandError, LinkError) as error:
+                raise type(error)(f"{error}\n{self._what_became_of(index)}") from error
             if "ok" not in lines:
                 raise SkdeployError(f"{self}/{INDEX} did not arrive whole. Run the command again.")
             return "foreign" not in lines
 
         return confirm
+
+    def _what_became_of(self, index: Index) -> str:
+        """A command can fail after its rename."""
+        try:
+            is_written = self.read_index() == index
+        except SkdeployError:
+            return "The switch may have taken effect. `skdeploy status` shows what is live."
+        if is_written:
+            return "The switch took effect, but a power cut may undo it."
+        return "The live release is unchanged."
 
     def ask_states(
         self, files: Sequence[StoredFile], depth: Literal["quick", "full"]

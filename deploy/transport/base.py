@@ -148,10 +148,12 @@ class Transport(Closing):
         on_sent: Callable[[int], None] = lambda position: None,
     ) -> None:
         """Write `source` to `path`, whose first `offset` bytes are already there."""
+        watched = f"{self.session.scratch_dir}/upload"  # See guard.sh.
+        announce = f"printf %s {quote(path)} >{quote(watched)}"
         with (
             self._turn,
             source.open("rb") if isinstance(source, Path) else io.BytesIO(source) as stream,
-            self.start(f"cat {'>>' if offset else '>'}{quote(path)}") as process,
+            self.start(f"{announce}; cat {'>>' if offset else '>'}{quote(path)}") as process,
         ):
             stream.seek(offset)
             while (chunk := stream.read(CHUNK_BYTES)) and process.send(chunk):

@@ -34,12 +34,16 @@ finish() {
     exit 0
 }
 
-# Heartbeats queue behind an upload, so we wait four times as long as the other side does.
+# Heartbeats queue behind an upload, so a file that grows counts as one, and we wait four times as
+# long as the other side does.
 watch() {
     missed=0
     while [ $missed -lt 4 ]; do
         sleep "$silence"
-        if rm "$scratch/heartbeat"; then missed=0; else missed=$((missed + 1)); fi
+        before=$upload
+        upload=$(ls -ln "$(cat "$scratch/upload")")
+        missed=$((missed + 1))
+        if rm "$scratch/heartbeat" || [ "$upload" != "$before" ]; then missed=0; fi
     done
     finish
 }

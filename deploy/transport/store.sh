@@ -30,14 +30,22 @@ prepare() { mkdir -p "${1%/*}" && touch "$1.skdeploy" && backdate "$1.skdeploy";
 # put PATH TEXT: upload a small file within a command.
 put() { printf %s "$2" >"$1.part" || { rm -f "$1.part"; exit 1; }; }
 
+# A board may have no sync, and some file systems cannot flush a folder. Other failures lose data.
+flush() {
+    type sync >/dev/null 2>&1 || return 0
+    said=$(LC_ALL=C sync "$1" 2>&1) && return
+    case $said in *"Invalid argument"* | *"ot supported"*) return 0 ;; esac
+    printf 'its storage could not save %s: %s\n' "${1##*/}" "$said" >&2
+    return 1
+}
+
 # commit PATH HASH MODE: rename an upload, unless the link cut it short or changed it.
 commit() {
     if has_hash "$1.part" "$2"; then
         chmod "$3" "$1.part" 2>/dev/null
         backdate "$1.part"
-        sync "$1.part" 2>/dev/null
-        mv -f "$1.part" "$1" || exit
-        sync "${1%/*}" 2>/dev/null
+        flush "$1.part" || { rm -f "$1.part"; exit 1; }
+        mv -f "$1.part" "$1" && flush "${1%/*}" || exit
         echo ok
     else
         rm -f "$1.part"
@@ -51,10 +59,11 @@ install_program() {
         if [ -x "$3" ] && has_hash "$3" "$2"; then return; fi
     fi
     touch "$3.skdeploy" && cat "$1" >"$3.part" || { rm -f "$3.part"; exit 1; }
-    [ -n "$(commit "./$3" "$2" 755)" ] || { echo "$3 was damaged as it was copied" >&2; exit 1; }
+    copied=$(commit "./$3" "$2" 755) || exit
+    [ -n "$copied" ] || { echo "$3 was damaged as it was copied" >&2; exit 1; }
 }
 
-stored() { for marker in files/*/*.skdeploy; do echo "${marker%.skdeploy}"; done; }
+stored() { for marker in files/*/*.skdeploy; do printf '%s\n' "${marker%.skdeploy}"; done; }
 
 discard() {
     rm -f "$1" "$1.part" "$1.skdeploy"
@@ -62,7 +71,7 @@ discard() {
 }
 
 # claim NAME: hold NAME until this connection's guard ends. Given: $scratch.
-claim() { echo "$PWD/claims/$1" >>"$scratch/claims"; touch "claims/$1" || exit; }
+claim() { printf '%s\n' "$PWD/claims/$1" >>"$scratch/claims" && touch "claims/$1" || exit; }
 
 # The claims whose guard still runs. A power cut leaves stale ones, which are removed here.
 live_claims() {

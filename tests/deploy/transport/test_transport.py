@@ -1,6 +1,7 @@
 import random
 import shlex
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import pytest
 
 from skdeploy.deploy.device.invocation import Invocation
 from skdeploy.deploy.transport import CommandError, LinkError, open_transport
+from skdeploy.deploy.transport.base import CHUNK_BYTES
 from skdeploy.export.errors import SkdeployError
 from tests.support.proxy import Proxy
 from tests.support.servers import wait_until
@@ -122,3 +124,12 @@ def test_a_runner_gets_the_batch_scheduling_policy():
         with Invocation(transport, [sys.executable, "-c", check], folder=folder) as invocation:
             invocation.wait()
         assert Path(folder, "ran").exists()
+
+
+def test_an_upload_that_moves_is_not_taken_for_silence(tmp_path):
+    with open_transport("local") as transport:
+        transport._silence_seconds = 1  # No heartbeat arrives, as behind a full jump host.
+        scratch, data = Path(transport.session.scratch_dir), bytes(12 * CHUNK_BYTES)
+        transport.write(str(tmp_path / "file"), data, on_sent=lambda position: time.sleep(0.5))
+        assert (tmp_path / "file").read_bytes() == data
+        wait_until(lambda: not scratch.exists(), "real silence has ended the session")
