@@ -1,6 +1,7 @@
 """What the commands share: options, progress on stderr, and results on stdout."""
 
 import json
+import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -47,6 +48,12 @@ JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JS
 
 _BYTES_FROM = 1 << 20
 """Totals this large count bytes."""
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def for_stdout(text: str) -> str:
+    """A terminal would obey a model's control characters."""
+    return _CONTROLS.sub("", text) if sys.stdout.isatty() else text
 
 
 def note(message: str) -> None:

@@ -12,11 +12,10 @@ from ..language.chat import Chat, ChatFullError, Turn
 from ..language.reply import Reply, Result
 from ..text.detokenizer import Token
 from ..transport.base import LinkError
-from .common import note, print_json
+from .common import for_stdout, note, print_json
 
 _CHAT_HELP = "Ctrl-C stops a reply, /reset starts over, and /exit or Ctrl-D leaves."
 _TOOL_HELP = "Give a tool's result as: /tool NAME RESULT"
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _COMMAND = re.compile(r"/[a-z?]+")
 
 
@@ -36,7 +35,7 @@ class Printer:
                 if self.as_json:
                     print_json(_token_fields(token))
                 else:
-                    print(_for_stdout(token.text), end="", flush=True)
+                    print(for_stdout(token.text), end="", flush=True)
             result = reply.result()
         if self.as_json:
             print_json(result_fields(result, with_tools=self.with_tools))
@@ -47,7 +46,7 @@ class Printer:
 
     def _print_text(self, result: Result) -> None:
         if result.text or not result.tool_calls:
-            print("" if self.streaming else _for_stdout(result.text), flush=True)
+            print("" if self.streaming else for_stdout(result.text), flush=True)
         for call in result.tool_calls:
             print_json(asdict(call))
 
@@ -64,11 +63,6 @@ class Printer:
             note(f"The reply was cut off at {len(result.token_ids)} tokens (--max-tokens).")
         if not self.as_json:
             note(_timings(result))
-
-
-def _for_stdout(text: str) -> str:
-    """A terminal would obey a model's control characters."""
-    return _CONTROLS.sub("", text) if sys.stdout.isatty() else text
 
 
 def _token_fields(token: Token) -> dict[str, Any]:

@@ -142,8 +142,9 @@ def command(
             help="Check guessed tokens several at a time. The reply is the same. Default: yes.",
         ),
     ] = None,
-    audio: Annotated[
-        str | None, typer.Option(metavar="FILE|-", help="Transcribe this, with a speech bundle.")
+    recordings: Annotated[
+        list[str] | None,
+        typer.Option("--audio", metavar="FILE|-", help="Transcribe this, with a speech bundle."),
     ] = None,
     language: Annotated[
         str | None,
@@ -152,6 +153,9 @@ def command(
     as_json: JsonOption = False,
 ) -> None:
     """Answer a prompt, chat, or transcribe audio."""
+    if recordings and recordings[1:]:
+        raise typer.BadParameter("--audio takes one file. Run the command for each.")
+    audio = recordings[0] if recordings else None
     preferences = {
         "temperature": temperature,
         "top_k": top_k,

@@ -61,7 +61,13 @@ def load_settings(**flags: Any) -> Settings:
     if chosen.get("device", last.get("device")) != last.get("device"):
         # The folder of the last push is a folder on that board.
         last.pop("remote_dir", None)
+    if not _is_same_model(chosen.get("model"), last.get("model")):
+        last.pop("weights", None)
     return validate(Settings, last | chosen, "options")
+
+
+def _is_same_model(chosen: str | None, last: str | None) -> bool:
+    return not (chosen and last) or Path(chosen).resolve() == Path(last).resolve()
 
 
 def build_output(flag: Path | None) -> Path:

@@ -12,7 +12,7 @@ from ..device.deployment import Deployment
 from ..speech.transcript import Partial, Segment, Transcript
 from ..speech.transcription import Event, Transcription
 from ..text.detokenizer import Token
-from .common import note, print_json
+from .common import for_stdout, note, print_json
 
 _CLEAR_LINE, _DIM, _PLAIN = "\x1b[K", "\x1b[2m", "\x1b[0m"
 
@@ -45,7 +45,7 @@ def run_audio(
                     show(event)
                 elif isinstance(event, Segment) and event.text and not as_json:
                     # Whole lines need not wait: live audio ends only with Ctrl-C.
-                    print(event.text, flush=True)
+                    print(for_stdout(event.text), flush=True)
                 if isinstance(event, Segment) and not max_tokens:
                     _note_if_cut_off(event)
         except KeyboardInterrupt:
@@ -106,7 +106,7 @@ class _TextDisplay:
             return
         self._show_guess("")
         if isinstance(event, Token):
-            print(event.text, end="", flush=True)
+            print(for_stdout(event.text), end="", flush=True)
         elif event.text:
             print(flush=True)
 

@@ -48,6 +48,12 @@ def test_the_remote_folder_belongs_to_the_board_that_it_was_used_on():
     assert load_settings().remote_dir is None
 
 
+def test_the_weight_format_belongs_to_the_model_that_it_was_used_for():
+    remember(model="mine", weights="q4")
+    assert load_settings().weights == load_settings(model="./mine/").weights == "q4"
+    assert load_settings(model="openai/whisper-tiny").weights == "q8"
+
+
 def test_a_build_does_not_replace_the_last_named_output():
     remember(bundle=Path("for-the-pi"))
     assert load_settings().bundle == Path("for-the-pi")
