@@ -219,6 +219,8 @@ def run_compiler(text: str, flags: Iterable[str], output: Path) -> None:
         encoding="utf-8",
         errors="replace",
         cwd=output.parent,
+        # IREE passes its temporary files to the linker through a shell, without quotes.
+        env=os.environ | {"TMPDIR": "."},
     )
     if done.returncode < 0 and not done.stderr:
         raise SkdeployError(

@@ -24,6 +24,7 @@ from skdeploy.export.tensor import apply, weight
 from tests.support import checkpoints
 from tests.support.bundles import copy_of, tiny_bundle
 from tests.support.command import interruptible, skdeploy
+from tests.support.shipping import assert_runs
 
 
 class CompilingStarted(Exception):
@@ -98,6 +99,14 @@ def test_a_build_killed_between_its_two_renames_is_undone_by_the_next(tmp_path):
     previous = copy_of(tiny_bundle(), tmp_path / ".bundle.building/old")
     assert would_rebuild(checkpoints.tiny("qwen2"), tmp_path / "bundle")
     assert Bundle.open(tmp_path / "bundle").id == previous.id
+
+
+def test_a_space_in_the_temporary_folder(tmp_path, monkeypatch):
+    (tmp_path / "my temp").mkdir()
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "my temp"))
+    bundle = build(checkpoints.tiny("llama"), weights="f32", output=tmp_path / "my bundle")
+    assert {x.name for x in bundle.folder.iterdir()} == {MANIFEST, *bundle.manifest.files}
+    assert_runs(bundle, "local")
 
 
 def test_two_builds_into_one_folder(tmp_path):
