@@ -83,7 +83,8 @@ def runtime_licence(*, is_static: bool) -> bytes:
     linked = {"Zig, whose compiler support routines it holds": "ziglang/LICENSE"}
     if is_static:
         linked["musl, the C library that skd holds"] = "ziglang/lib/libc/musl/COPYRIGHT"
-    texts = (heading(name) + zig.locate_file(path).read_bytes() for name, path in linked.items())
+    folder = Path(str(zig.locate_file("")))
+    texts = (heading(name) + (folder / path).read_bytes() for name, path in linked.items())
     return b"\n".join([heading("skdeploy") + _apache_licence(), *texts])
 
 

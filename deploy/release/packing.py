@@ -90,7 +90,8 @@ def pack(
         if format == "tar":
             write_tar(file, overlay, time)
         else:
-            parts, needs = [*kinds], ["skd-runtime"]
+            parts: list[str] = [*kinds]
+            needs = ["skd-runtime"]
             if only != "models":
                 parts, needs = ["runtime", *kinds], debian.dependencies(libc, is_static=is_static)
             needs += ["libvulkan1"] if has_gpu else []

@@ -121,6 +121,10 @@ class Board:
 class OpenSsh(Board):
     shell = "/bin/bash"
 
+    def __init__(self, folder, forwards=False, **options):
+        self._forwards = forwards
+        super().__init__(folder, **options)
+
     def _command(self):
         if os.getuid() == 0:
             Path("/run/sshd").mkdir(exist_ok=True)
@@ -129,7 +133,7 @@ class OpenSsh(Board):
             "ListenAddress": f"127.0.0.1:{self.port}",
             "Banner": self.folder / "banner",
             "PidFile": "none",
-            "DisableForwarding": "yes",
+            "DisableForwarding": "no" if self._forwards else "yes",
             "StrictModes": "no",
             "PermitRootLogin": "yes",
             "PermitEmptyPasswords": "yes",

@@ -44,6 +44,7 @@ def fixed_clock(seconds: int) -> dict[str, Any]:
 def pack_templates(sources: Mapping[str, str], tokens: Mapping[str, str]) -> bytes:
     used = {name: _compiled(sources[name]) for name in ("default", "tool_use") if name in sources}
     packer = NodePacker()
+    samples: list[object] = [0, 0.0, "", Markup(), [], (), {}, (name for name in used)]
     settings = {
         "templates": {name: packer.add(root) for name, (root, _) in used.items()},
         "slots": max((slots for _, slots in used.values()), default=0),
@@ -51,10 +52,7 @@ def pack_templates(sources: Mapping[str, str], tokens: Mapping[str, str]) -> byt
         "tokens": dict(tokens),
         "probe": [_QUESTION],
         "tool_prompt": _tool_prompt_words(),
-        "attributes": {
-            type(x).__name__: _attributes(x)
-            for x in (0, 0.0, "", Markup(), [], (), {}, (name for name in used))
-        },
+        "attributes": {type(x).__name__: _attributes(x) for x in samples},
     }
     sections = [
         json.dumps(settings).encode(),

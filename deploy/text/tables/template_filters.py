@@ -8,7 +8,8 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
-from jinja2.defaults import DEFAULT_FILTERS, DEFAULT_TESTS
+import jinja2.filters
+import jinja2.tests
 
 from .template_nodes import (
     ARGUMENT,
@@ -240,7 +241,7 @@ METHODS: dict[str, Recipe] = {
 }
 
 _KINDS: dict[str, tuple[Mapping[str, Recipe], Mapping[str, object] | None]] = {
-    "filter": (FILTERS, DEFAULT_FILTERS),
-    "test": (TESTS, DEFAULT_TESTS),
+    "filter": (FILTERS, jinja2.filters.FILTERS),
+    "test": (TESTS, jinja2.tests.TESTS),
     "method": (METHODS, None),
 }

@@ -22,7 +22,7 @@ class Scope:
     def __init__(self, owner: nodes.Node, parent: "Scope | None" = None, **branch: Any) -> None:
         self.parent = parent
         self._numbers: Iterator[int] = parent._numbers if parent else count(LAMBDA_SLOTS)
-        self._symbols: idtracking.Symbols = idtracking.Symbols(parent and parent._symbols)
+        self._symbols: idtracking.Symbols = idtracking.Symbols(parent._symbols if parent else None)
         self._symbols.analyze_node(owner, **branch)
         self.loop: nodes.For | None = parent.loop if parent else None
         """What `loop` refers to here."""

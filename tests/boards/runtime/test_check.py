@@ -59,7 +59,7 @@ def test_a_real_model_with_a_two_stage_head_passes():
 
 def test_another_tokenizer_fails_the_answers_of_text(tmp_path):
     table = (tiny_bundle("qwen3").folder / "tokenizer.table").read_bytes()
-    assert "tokenizer" in refusal(
+    assert "ids differ" in refusal(
         with_file(tiny_bundle(), tmp_path / "bundle", "tokenizer.table", table).folder
     )
 

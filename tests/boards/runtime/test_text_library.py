@@ -13,6 +13,7 @@ from tests.boards.runtime import library as skd
 from tests.boards.runtime.library import EFFORT, Refusal, Session, open_model, output
 from tests.boards.runtime.test_library import checks_program
 from tests.support.bundles import tiny_bundle
+from tests.support.shipping import with_file
 
 ROOM = {"type": "object", "properties": {"room": {"enum": ["hall"]}}, "required": ["room"]}
 TOOLS = [{"type": "function", "function": {"name": x, "parameters": ROOM}} for x in ("on", "off")]
@@ -139,10 +140,14 @@ def test_missing_or_damaged_tables_refuse_text_but_not_ids(tmp_path):
             assert len(Session(model).run([5, 6], 2).tokens) == 2
 
     assert_refused(folder / MODULE, "a bare module has no tables")
+    for name, data, message in [
+        ("template.table", b"?", "template.table is truncated or damaged"),
+        ("settings.table", b'{"version": 99}', "another version of skdeploy; build it again"),
+    ]:
+        assert_refused(with_file(tiny_bundle("qwen3"), tmp_path / name, name, data).folder, message)
     (folder / "template.table").write_bytes(b"?")
-    assert_refused(folder, "template.table is truncated or damaged")
-    (folder / "settings.table").write_text('{"version": 99}')
-    assert_refused(folder, "another version of skdeploy; build it again")
+    with pytest.raises(Refusal, match="another size than its manifest"), open_model(folder):
+        pass
 
 
 FULL_REQUESTS = [

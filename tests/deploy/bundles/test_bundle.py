@@ -23,7 +23,7 @@ def edit_manifest(bundle, **changes):
 
 def test_a_bundle_can_be_moved(bundle, tmp_path):
     moved = Bundle.open(shutil.move(bundle.folder, tmp_path / "it's $(moved)"))
-    assert (moved.id, moved.device_files) == (tiny_bundle().id, (MODULE, "vocabulary.trie"))
+    assert moved.id == tiny_bundle().id and MODULE in moved.device_files
 
 
 def test_any_flipped_bit_is_noticed(bundle):

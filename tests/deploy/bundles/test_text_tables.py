@@ -73,7 +73,7 @@ def test_a_table_that_differs_from_the_host_is_refused(folder, monkeypatch, part
     monkeypatch.setattr(text_tables, f"compile_{part}", lambda _: wrong)
     refused = rebuilt(folder)[REFUSED]
     assert list(refused) == [part] and "differ from the host's" in refused[part]
-    assert f"because of its {part}" in skd_run(folder, "Hello").stderr
+    assert f"because of its {part}" in skd_run(sealed(folder).folder, "Hello").stderr
 
 
 def test_the_self_test_finds_what_a_build_could_not_check(folder, monkeypatch):
@@ -104,4 +104,4 @@ def test_the_board_applies_generation_config_as_the_host_does(folder):
 
 def test_a_table_of_another_release_is_refused(folder):
     shutil.copy(tiny_bundle().folder / "tokenizer.table", folder)
-    assert "another size than its manifest" in skd_run(folder, "Hello").stderr
+    assert "another size than its manifest" in skd_run(sealed(folder).folder, "Hello").stderr

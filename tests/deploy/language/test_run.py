@@ -152,8 +152,9 @@ def test_piped_text_beside_a_prompt_is_left_unread_with_a_warning(run, piped):
 
 def test_tool_calls_as_json_and_as_lines(run):
     call = {"name": "set_light", "arguments": {"room": "hall", "level": 2}}
-    assert json.loads(run("3", "--tools", "tools.json", "--json")[0])["tool_calls"] == [call]
-    assert json.loads(run("3", "--tools", "tools.json", "--stream")[0]) == call
+    [whole] = json.loads(run("3", "--tools", "tools.json", "--json")[0])["tool_calls"]
+    streamed = json.loads(run("3", "--tools", "tools.json", "--stream")[0])
+    assert whole.pop("id") and streamed.pop("id") and whole == streamed == call
     printed, said = run("5", "--tools", "tools.json")
     assert printed == "<tool_call>{oops}</tool_call>\n" and "malformed" in said
 
@@ -165,9 +166,10 @@ def test_tool_calls_as_json_and_as_lines(run):
         ([], b"caf\xe9", 1, "not UTF-8"),
         (["--raw"], b"x" * 40_000, 1, f"40001 tokens, but the model's limit is {SCRIPTED_LIMIT}"),
         (["1", "--raw", "--system", "x"], b"", 2, "--raw cannot be combined with --system"),
+        (["--audio", "a.wav", "--audio", "b.wav"], b"", 2, "--audio takes one file"),
         (["1", "--audio", "a.wav"], b"", 2, "--audio cannot be combined with a prompt"),
     ],
-    ids=["empty", "latin-1", "too long", "raw system", "audio prompt"],
+    ids=["empty", "latin-1", "too long", "raw system", "two recordings", "audio prompt"],
 )
 def test_mistakes_get_a_message_and_no_output(run, arguments, stdin, status, message):
     printed, said = run(*arguments, stdin=stdin, status=status)

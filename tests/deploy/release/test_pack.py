@@ -87,7 +87,7 @@ def test_a_program_builds_with_either_library_through_pkg_config(old, tmp_path, 
     case = checkpoints.reference("llama")[0]
     model, ids = root / "usr/share/skdeploy/language", map(str, case.prompt_ids)
     printed = run("env", f"LD_LIBRARY_PATH={root}/usr/lib", program, model, "6", *ids)
-    assert list(map(int, printed.split())) == list(case.token_ids[:6])
+    assert list(map(int, printed.partition("(")[0].split())) == list(case.token_ids[:6])
 
 
 def test_dpkg_installs_upgrades_and_removes_cleanly(both, new, tmp_path, monkeypatch):

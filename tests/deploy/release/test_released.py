@@ -2,7 +2,7 @@
 
 import json
 import shutil
-import tarfile
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -25,8 +25,7 @@ RELEASED = Path(__file__).parents[2] / "reference/released"
 def stored(tmp_path_factory):
     folder = tmp_path_factory.mktemp("released")
     for path in RELEASED.glob("af3ba71-*.tar.xz"):
-        with tarfile.open(path) as archive:
-            archive.extractall(folder, filter="data")
+        subprocess.run(["tar", "-xf", path, "-C", folder, "--no-same-owner"], check=True)
     return folder
 
 

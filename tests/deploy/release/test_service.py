@@ -18,7 +18,7 @@ from tests.support.servers import free_port, run, wait_until
 from tests.support.serving import Endpoint
 
 NOBODY, APP = 65534, 1234
-AWKWARD = """my "models" 100% $HOME it's"""
+AWKWARD = """/run/my "models" 100% $HOME it's"""
 
 
 class System:
@@ -101,7 +101,7 @@ def test_busybox_init_starts_it_unprivileged_restarts_it_and_stops_it(system, ol
 
 
 def test_without_rights_it_says_what_to_run_and_a_user_s_program_runs_as_that_user(system, old):
-    device, folder, port = system.board.device, f"/run/{AWKWARD}", free_port()
+    device, folder, port = system.board.device, AWKWARD, free_port()
     push(old, device, remote_dir=folder)
     system.shell(f"chown -R app {shlex.quote(folder)}")
     (system.board.folder / "bin/id").unlink()
@@ -122,7 +122,7 @@ def test_without_rights_it_says_what_to_run_and_a_user_s_program_runs_as_that_us
 @pytest.mark.parametrize("user", [None, "daemon"])
 def test_the_unit_passes_systemd_s_own_check(tmp_path, user):
     need("systemd-analyze")
-    (tmp_path / "skd.service").write_text(INITS["systemd"].text(f"/{AWKWARD}/skd", user))
+    (tmp_path / "skd.service").write_text(INITS["systemd"].text(f"{AWKWARD}/skd", user))
     check = ["systemd-analyze", "verify", "--man=no", tmp_path / "skd.service"]
     done = subprocess.run(check, capture_output=True, text=True)
     assert done.returncode == 0 and "skd" not in done.stderr
@@ -131,20 +131,20 @@ def test_the_unit_passes_systemd_s_own_check(tmp_path, user):
 def test_the_procd_script_gives_procd_the_program_and_its_user():
     stand_ins = "procd_open_instance() { :; }; procd_close_instance() { :; }\n"
     stand_ins += 'procd_set_param() { printf "%s|" "$@"; }\n'
-    script = INITS["procd"].text(f"/{AWKWARD}/skd", "app")
+    script = INITS["procd"].text(f"{AWKWARD}/skd", "app")
     given = run("sh", "-c", f"{stand_ins}{script}start_service")
     assert given.startswith(
-        f"command|/{AWKWARD}/skd|serve|--settings|/etc/skd.conf|user|app|respawn"
+        f"command|{AWKWARD}/skd|serve|--settings|/etc/skd.conf|user|app|respawn"
     )
 
 
 def test_root_does_not_start_what_another_user_can_replace(system, old):
-    push(old, system.board.device, remote_dir="shared/models")
-    (system.board.home / "shared").chmod(0o775)
+    push(old, system.board.device, remote_dir="/run/shared/models")
+    (system.root / "run/shared").chmod(0o775)
     with pytest.raises(SkdeployError, match="another user can change"):
         install_service(
             None,
             system.board.device,
             ServerSettings(listen=f"127.0.0.1:{free_port()}"),
-            remote_dir="shared/models",
+            remote_dir="/run/shared/models",
         )

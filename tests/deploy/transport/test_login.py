@@ -70,7 +70,7 @@ def test_a_wrong_configuration_is_named(client, text, cause):
 
 
 def test_a_board_behind_a_jump_host_or_a_proxy_command(new_board, client):
-    gateway, board = new_board("openssh"), new_board("dropbear")
+    gateway, board = new_board("openssh", forwards=True), new_board("dropbear")
     keys = f"IdentityFile {gateway.key}\nIdentityFile {board.key}\n{ACCEPT}\n"
     inner = f"Host inner\n HostName 127.0.0.1\n Port {board.port}\n User {USER}\n"
     with Proxy(gateway) as proxy:
