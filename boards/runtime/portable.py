@@ -20,6 +20,7 @@ OLDEST_GLIBC = (2, 17)
 _OBJECT_FLAGS = ("-I.", "-fPIC", "-fvisibility=hidden", "-ffunction-sections", "-fdata-sections")
 _COLD_FOLDERS = ("program", "hal/vulkan", "text/template", "text/calls")
 """These take little of a token's time, and are compiled for size."""
+_OWN_HEAP = ("-DSKD_OWN_HEAP", "program/heap.c")
 # For each architecture: Zig's name, the suffix of its ABI, and the least CPU.
 _TARGETS = {
     # Without NEON, so that the runtime starts on the CPUs that it has to refuse.
@@ -40,7 +41,7 @@ def portable_runner(arch: str, *, libc: Libc | None = None, progress: Progress =
 
     def make(program: Path) -> None:
         progress(f"Compiling the runtime for {arch} (once)", 0, 0)
-        compile_with_zig(zig_flags(arch, libc), program)
+        compile_with_zig(zig_flags(arch, libc), program, link_flags=() if libc else _OWN_HEAP)
 
     return cached_program(cache_key(arch, libc), "skd", make)
 
