@@ -1,5 +1,7 @@
 """The flags that aim IREE's compiler at a board."""
 
+import re
+
 from .features import Arch
 from .profile import HOST, Profile
 
@@ -8,6 +10,8 @@ TRIPLES: dict[Arch, str] = {
     "aarch64": "aarch64-none-linux-gnu",
     "armv7": "armv7a-none-linux-gnueabihf",
 }
+
+_OUT_OF_ORDER = re.compile(r"cortex-(a7\d|x)|neoverse-[nv]")
 
 
 def compiler_flags(profile: Profile) -> list[str]:
@@ -31,7 +35,9 @@ def _cpu_flags(profile: Profile) -> list[str]:
     # IREE finds the host's features itself, and refuses a list beside them.
     if profile.cpu != HOST and profile.cpu_features:
         # A small core takes several times as long for a pair of 128-bit loads as for the two.
-        tuning = ["slow-paired-128"] if profile.arch == "aarch64" else []
+        # A big one is short of slots to issue them in, and gains from pairs.
+        may_run_in_order = profile.arch == "aarch64" and not _OUT_OF_ORDER.match(profile.cpu)
+        tuning = ["slow-paired-128"] if may_run_in_order else []
         features = ",".join(f"+{name}" for name in (*profile.cpu_features, *tuning))
         flags.append(f"--iree-llvmcpu-target-cpu-features={features}")
     return flags
