@@ -13,7 +13,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ...export.errors import SkdeployError
-from .files import read_text
+from .files import read_settings, read_text
 from .tokenizer import Tokenizer
 from .tools import Tool
 
@@ -25,7 +25,11 @@ class ChatTemplate:
     def __init__(self, folder: Path, tokenizer: Tokenizer) -> None:
         self._folder = folder
         self._special_tokens = tokenizer.special_tokens
-        self._sources = _from_files(folder) or _from_settings(tokenizer.settings)
+        self._sources = (
+            _from_files(folder)
+            or _from_settings(tokenizer.settings)
+            or _from_settings(read_settings(folder / "chat_template.json"))  # A processor's.
+        )
 
     @property
     def exists(self) -> bool:

@@ -61,7 +61,7 @@ class Checkpoint:
 
     @cached_property
     def stop_ids(self) -> tuple[int, ...]:
-        """Every token that any of the checkpoint's files declares to end a reply."""
+        """Every token that a file declares to end a reply, or that ends the template's turns."""
         return read_stop_ids(self.folder)
 
     @cached_property
@@ -130,7 +130,7 @@ class Checkpoint:
             )
         name = bare_name(key)
         if name not in self._parameters:
-            self._parameters[name] = Parameter(key, shape, stored.read)
+            self._parameters[name] = Parameter(key, shape, stored.read, digest=str(self.folder))
         return apply(self._parameters[name])
 
     def unused_tensors(self) -> list[str]:

@@ -20,6 +20,7 @@ TEXT_FILES = (
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
+    "chat_template.json",
     "additional_chat_templates/*.jinja",
     "generation_config.json",
     "preprocessor_config.json",

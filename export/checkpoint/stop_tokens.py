@@ -1,14 +1,16 @@
-"""Collect the stop tokens, which checkpoints spread over four files."""
+"""Collect the stop tokens, which checkpoints spread over several files."""
 
 from pathlib import Path
 from typing import Any
 
 from ..errors import SkdeployError
-from .files import CONFIG, TOKENIZER, read_optional_json
+from .files import CONFIG, TOKENIZER, read_optional_json, read_start
 
 # FunctionGemma hands over to the application with this token. Its documentation makes it a stop
 # token, but fine-tuned copies often lose that, and then go on to invent the tool's answer.
 _FUNCTION_RESPONSE = "<start_function_response>"
+# A base model that was tuned for chat keeps its own stop token, and would invent the next turn.
+_TURN_ENDS = ("<|im_end|>", "<end_of_turn>", "<|eot_id|>", "<|end|>")
 
 
 def read_stop_ids(folder: Path) -> tuple[int, ...]:
@@ -17,10 +19,18 @@ def read_stop_ids(folder: Path) -> tuple[int, ...]:
         _declared_name(folder / "tokenizer_config.json"),
         _declared_name(folder / "special_tokens_map.json"),
         _FUNCTION_RESPONSE,
+        *_turn_ends(folder),
     }
     vocabulary = _late_tokens(folder) | _vocabulary(folder / TOKENIZER)
     ids |= {vocabulary[name] for name in names if name in vocabulary}
     return tuple(sorted(ids))
+
+
+def _turn_ends(folder: Path) -> list[str]:
+    files = ("tokenizer_config.json", "chat_template.json")
+    templates = str([read_optional_json(folder / x).get("chat_template") for x in files]).encode()
+    templates += b"".join(map(read_start, folder.glob("chat_template.jinja")))
+    return [name for name in _TURN_ENDS if name.encode() in templates]
 
 
 def _declared_ids(path: Path) -> set[int]:

@@ -16,9 +16,12 @@ from skdeploy.deploy.text.prompt import Prompter
 from skdeploy.deploy.text.tokenizer import Tokenizer
 from skdeploy.export.checkpoint import Checkpoint
 from skdeploy.export.errors import SkdeployError
+from skdeploy.export.graph import parameters_of, trace
 from skdeploy.export.language import reference_logits
 from skdeploy.export.models import load_model
+from skdeploy.export.shapes import TensorType
 from tests.support import checkpoints
+from tests.support.tiny_tokenizers import CHAT_TEMPLATE, END_OF_TURN, EOS
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 DOWN = "model.layers.1.mlp.down_proj.weight"
@@ -231,6 +234,29 @@ def test_stop_tokens_come_from_every_file(folder):
     added.append({"id": 50, "content": "<start_function_response>"})
     edit_json(folder / "tokenizer.json", added_tokens=added)
     assert Checkpoint.open(folder).stop_ids == (0, 4, 7, 8, 9, 50)
+
+
+@pytest.mark.parametrize("name", ["chat_template.jinja", "chat_template.json"])
+def test_the_template_is_found_and_the_end_of_its_turns_stops_a_reply(folder, name, tmp_path):
+    expected = Prompter(folder).ids("Hi")
+    edit_json(folder / "tokenizer_config.json", eos_token="<eos>")
+    (folder / "chat_template.jinja").unlink()
+    assert Checkpoint.open(folder).stop_ids == (EOS,)
+    as_json = json.dumps({"chat_template": CHAT_TEMPLATE})
+    (folder / name).write_text(as_json if name.endswith("json") else CHAT_TEMPLATE)
+    Checkpoint.open(folder).copy_text_files(tmp_path)
+    assert Checkpoint.open(folder).stop_ids == (EOS, END_OF_TURN)
+    assert Prompter(tmp_path).ids("Hi") == expected
+
+
+def test_two_checkpoints_never_share_a_weight(folder, tmp_path):
+    def graph_of(path):
+        model = load_model(Checkpoint.open(path))
+        return trace(model.logits, TensorType([1, checkpoints.CONFIGS["qwen3"]["hidden_size"]]))
+
+    assert parameters_of([graph_of(folder), graph_of(folder)])
+    with pytest.raises(SkdeployError, match="Two different weights are named"):
+        parameters_of([graph_of(folder), graph_of(checkpoints.write(tmp_path / "other", "qwen3"))])
 
 
 @pytest.mark.parametrize("in_settings", [True, False])
