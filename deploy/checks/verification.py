@@ -10,6 +10,7 @@ import numpy as np
 
 from ...boards.protocol import Request
 from ...export.checkpoint import Checkpoint
+from ...export.checkpoint.files import PROCESSOR_TEMPLATE
 from ...export.errors import SkdeployError
 from ...export.language import LanguageModel, reference_logits
 from ...export.models import load_model
@@ -192,7 +193,8 @@ def _checkpoint(manifest: Manifest, model: str | Path | None, progress: Progress
         raise SkdeployError(
             f"{error}\nThe reference needs the bundle's checkpoint. If it has moved, give --model."
         ) from error
-    if checkpoint.fingerprint() != manifest.fingerprint:
+    unread = "" if PROCESSOR_TEMPLATE in manifest.files else PROCESSOR_TEMPLATE  # by older builds
+    if checkpoint.fingerprint(without=unread) != manifest.fingerprint:
         raise SkdeployError(
             f"{source} is not the checkpoint that the bundle was built from, or has changed since. "
             "Build again, or name the original with --model."

@@ -67,7 +67,7 @@ def load_settings(**flags: Any) -> Settings:
 
 
 def _is_same_model(chosen: str | None, last: str | None) -> bool:
-    return not (chosen and last) or Path(chosen).resolve() == Path(last).resolve()
+    return len({Path(x).expanduser().resolve() for x in (chosen, last) if x}) < 2
 
 
 def build_output(flag: Path | None) -> Path:

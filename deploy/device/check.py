@@ -30,7 +30,8 @@ class Check:
         self._record = quote(f"{deployment.cache_dir}/checked")
         has_gpu = deployment.bundle.manifest.profile.gpu
         self._devices = ask_vulkan_devices(transport, deployment.runner) if has_gpu else tuple
-        self._text = ask_about_text(deployment) if again else None
+        not_yet = _is_suspect(deployment.runner)
+        self._text = ask_about_text(deployment, not_yet=not_yet) if again else None
         # A runner of the user's may be replaced under the same name; its size and date then change.
         self._history = transport.ask(
             f'printf "%s\\n" "$(ls -lnL {quote(deployment.runner)})"; '
@@ -78,12 +79,15 @@ class Check:
         deployment.warnings = problems
 
 
+def _is_suspect(runner: str) -> str:
+    """A stored runner that has changed since it was hashed may hang. Its own check reports it."""
+    marker = quote(f"{runner}.skdeploy")
+    return f"[ -e {marker} ] && [ {quote(runner)} -nt {marker} ]"
+
+
 def ask_vulkan_devices(transport: Transport, runner: str) -> Callable[[], tuple[VulkanDevice, ...]]:
     dump = transport.program_line([runner, DUMP_DEVICES])
-    # A stored runner that has changed since it was hashed may hang. Its own check reports it.
-    marker = quote(f"{runner}.skdeploy")
-    is_suspect = f"[ -e {marker} ] && [ {quote(runner)} -nt {marker} ]"
-    answer = transport.ask(f"{is_suspect} || {dump} 2>&1; printf '\\n%s' $?")
+    answer = transport.ask(f"{_is_suspect(runner)} || {dump} 2>&1; printf '\\n%s' $?")
 
     def devices() -> tuple[VulkanDevice, ...]:
         output, _, status = answer().rpartition("\n")

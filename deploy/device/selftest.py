@@ -47,15 +47,18 @@ def self_test(deployment: Deployment, asked: Callable[[], str] | None = None) ->
         )
 
 
-def ask_about_text(deployment: Deployment) -> Callable[[], str]:
-    """Queues the check of the board's own tokenizer and template, which only our runtime has."""
+def ask_about_text(deployment: Deployment, *, not_yet: str = "false") -> Callable[[], str]:
+    """Queues the check of the board's own tokenizer and template, which only our runtime has.
+
+    If the shell's test `not_yet` holds, the check waits until its answer is wanted.
+    """
     if not deployment.is_resident or _TEXT_ANSWERS not in deployment.paths:
         return str
     tables = [path for name, path in deployment.paths.items() if name.endswith(".table")]
     line = deployment.transport.program_line([deployment.runner, "check-text", *tables])
-    return deployment.transport.ask(
-        f'(cd {quote(deployment.folder)} && {line}) 2>&1 || echo "It ended with status $?."'
-    )
+    check = f'(cd {quote(deployment.folder)} && {line}) 2>&1 || echo "It ended with status $?."'
+    answer = deployment.transport.ask(f"if {not_yet}; then printf later; else {check}; fi")
+    return lambda: deployment.transport.run(check) if answer() == "later" else answer()
 
 
 def check_answer(deployment: Deployment, expected: Array, actual: Array, tolerance: float) -> None:

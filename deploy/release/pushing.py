@@ -224,7 +224,7 @@ def _make_room(store: Store, index: Index, release: Release, needed: int, facts:
         retired = set(index.files) - {*slim.files, *release.files}
         if not shortage(sum(file.size for file in retired)):
             index.releases = slim.releases
-            store.write_index(index)
+            store.write_index(index, is_switch=False)
             facts = prune()
     refuse(shortage(), store.transport.name)
 

@@ -154,11 +154,11 @@ class Store:
                 "Remove it and push again, or choose another --remote-dir."
             ) from error
 
-    def write_index(self, index: Index) -> None:
-        self.ask_write_index(index)()
+    def write_index(self, index: Index, *, is_switch: bool = True) -> None:
+        self.ask_write_index(index, is_switch=is_switch)()
 
     def ask_write_index(
-        self, index: Index, program: StoredFile | None = None
+        self, index: Index, program: StoredFile | None = None, *, is_switch: bool = True
     ) -> Callable[[], bool]:
         """First installs `program` as `PROGRAM`. The answer is False if the name is taken."""
         text = index.model_dump_json(indent=1)
@@ -173,6 +173,8 @@ class Store:
             try:
                 lines = answer()
             except (CommandError, LinkError) as error:
+                if not is_switch:
+                    raise
                 raise type(error)(f"{error}\n{self._what_became_of(index)}") from error
             if "ok" not in lines:
                 raise SkdeployError(f"{self}/{INDEX} did not arrive whole. Run the command again.")

@@ -89,10 +89,12 @@ class Checkpoint:
             else:
                 copy.write_bytes(read_start(path))
 
-    def fingerprint(self) -> str:
-        """A hash of the contents of every file that a build reads."""
+    def fingerprint(self, *, without: str = "") -> str:
+        """A hash of the contents of every file that a build reads, but for one of that name."""
         digest = hashlib.sha256()
         for path in self.text_files() + self._weight_files:
+            if path.name == without:
+                continue
             digest.update(path.relative_to(self.folder).as_posix().encode())
             with path.open("rb") as file:
                 digest.update(hashlib.file_digest(file, "sha256").digest())

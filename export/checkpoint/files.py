@@ -12,6 +12,7 @@ ADAPTER_CONFIG = "adapter_config.json"
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 
+PROCESSOR_TEMPLATE = "chat_template.json"
 # Glob patterns of what the host needs at run time to turn text or sound into ids and back.
 TEXT_FILES = (
     CONFIG,
@@ -20,7 +21,7 @@ TEXT_FILES = (
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
-    "chat_template.json",
+    PROCESSOR_TEMPLATE,
     "additional_chat_templates/*.jinja",
     "generation_config.json",
     "preprocessor_config.json",

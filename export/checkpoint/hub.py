@@ -10,7 +10,14 @@ from huggingface_hub.utils.tqdm import tqdm
 
 from ..errors import SkdeployError
 from ..progress import Progress
-from .files import ADAPTER_CONFIG, TEXT_FILES, WEIGHTS, WEIGHTS_INDEX, shard_names
+from .files import (
+    ADAPTER_CONFIG,
+    PROCESSOR_TEMPLATE,
+    TEXT_FILES,
+    WEIGHTS,
+    WEIGHTS_INDEX,
+    shard_names,
+)
 from .licence import LICENCE_FILES, MODEL_CARD
 
 _LOG_IN = "run `hf auth login` or set HF_TOKEN"
@@ -49,7 +56,8 @@ def _download(repo: str, patterns: list[str], progress: Progress) -> Path:
         ) from error
     except (OSError, errors.HTTPError) as error:  # type: ignore[attr-defined]
         # Offline, newer clients refuse a cached snapshot that lacks any file, even the model card.
-        needed = [pattern for pattern in patterns if pattern not in (MODEL_CARD, *LICENCE_FILES)]
+        optional = (MODEL_CARD, *LICENCE_FILES, PROCESSOR_TEMPLATE)
+        needed = [pattern for pattern in patterns if pattern not in optional]
         if hasattr(error, "snapshot_path") and needed != patterns:
             return _download(repo, needed, progress)
         raise SkdeployError(

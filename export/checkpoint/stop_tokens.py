@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import SkdeployError
-from .files import CONFIG, TOKENIZER, read_optional_json, read_start
+from .files import CONFIG, PROCESSOR_TEMPLATE, TOKENIZER, read_optional_json, read_start
 
 # FunctionGemma hands over to the application with this token. Its documentation makes it a stop
 # token, but fine-tuned copies often lose that, and then go on to invent the tool's answer.
@@ -27,7 +27,7 @@ def read_stop_ids(folder: Path) -> tuple[int, ...]:
 
 
 def _turn_ends(folder: Path) -> list[str]:
-    files = ("tokenizer_config.json", "chat_template.json")
+    files = ("tokenizer_config.json", PROCESSOR_TEMPLATE)
     templates = str([read_optional_json(folder / x).get("chat_template") for x in files]).encode()
     templates += b"".join(map(read_start, folder.glob("chat_template.jinja")))
     return [name for name in _TURN_ENDS if name.encode() in templates]

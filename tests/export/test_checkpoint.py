@@ -249,6 +249,15 @@ def test_the_template_is_found_and_the_end_of_its_turns_stops_a_reply(folder, na
     assert Prompter(tmp_path).ids("Hi") == expected
 
 
+def test_a_fingerprint_can_leave_out_what_older_builds_did_not_read(folder):
+    before = Checkpoint.open(folder).fingerprint()
+    (folder / "chat_template.json").write_text("{}")
+    checkpoint = Checkpoint.open(folder)
+    assert (
+        checkpoint.fingerprint(without="chat_template.json") == before != checkpoint.fingerprint()
+    )
+
+
 def test_two_checkpoints_never_share_a_weight(folder, tmp_path):
     def graph_of(path):
         model = load_model(Checkpoint.open(path))

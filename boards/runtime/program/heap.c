@@ -1,5 +1,6 @@
 // The static program's malloc. Zig's keeps free lists for each core, and looks in only two before
 // it takes more memory, so it keeps growing under a server's many short threads.
+// aligned_alloc and its kin are still Zig's, and must not be used beside these.
 #ifdef SKD_OWN_HEAP
 #include <errno.h>
 #include <pthread.h>

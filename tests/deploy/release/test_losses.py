@@ -56,6 +56,15 @@ def test_a_link_that_drops_at_the_switch_says_that_it_may_be_live(dash, old, new
     assert_runs(new, dash.device)
 
 
+def test_a_push_repairs_a_runner_without_running_it(busybox, old):
+    push(old, busybox.device)
+    [runner] = busybox.home.glob("skdeploy/files/*/runner")
+    runner.write_text("#!/bin/sh\ntouch ~/ran\n")
+    push(old, busybox.device)
+    assert not (busybox.home / "ran").exists()
+    assert_runs(old, busybox.device)
+
+
 def test_a_backslash_in_the_folder_touches_nothing_else(dash, old):
     (dash.home / "notes").touch()
     push(old, dash.device, remote_dir=r"notes\new")
