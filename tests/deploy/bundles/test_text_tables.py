@@ -104,4 +104,4 @@ def test_the_board_applies_generation_config_as_the_host_does(folder):
 
 def test_a_table_of_another_release_is_refused(folder):
     shutil.copy(tiny_bundle().folder / "tokenizer.table", folder)
-    assert "another size than its manifest" in skd_run(sealed(folder).folder, "Hello").stderr
+    assert "another size than its manifest" in skd_run(folder, "Hello").stderr
