@@ -14,7 +14,8 @@ from skdeploy.boards.profile import load_profile
 
 
 def compile_stablehlo(text, target, vmfb):
-    flags = ["--iree-input-type=stablehlo", *compiler_flags(load_profile(target))]
+    # The input is still verified. Doing so again after each pass takes a quarter of the time.
+    flags = ["--iree-input-type=stablehlo", "--verify=false", *compiler_flags(load_profile(target))]
     run_compiler(text, flags, vmfb)
     return vmfb
 

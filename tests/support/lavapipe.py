@@ -11,6 +11,7 @@ import pickle
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -55,7 +56,18 @@ def _process(board):
 def _config():
     from iree import runtime
 
-    return runtime.Config("vulkan")
+    config = runtime.Config("vulkan")
+    _demote_spinning_threads()
+    return config
+
+
+def _demote_spinning_threads():
+    """They would take two thirds of this process's time while a shader compiles."""
+    time.sleep(0.2)  # The other new threads fall asleep.
+    for task in Path("/proc/self/task").iterdir():
+        state = (task / "stat").read_text().rpartition(")")[2].split()[0]
+        if state == "R" and int(task.name) != os.getpid():
+            os.setpriority(os.PRIO_PROCESS, int(task.name), 12)
 
 
 @functools.cache
