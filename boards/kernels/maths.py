@@ -23,6 +23,13 @@ def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     return total
 
 
+def soft_cap(x: Value, cap: float, exp: Callable[[Value], Value]) -> Value:
+    """Returns cap * tanh(x / cap), given the target's exponential, whose argument stays small."""
+    fading = exp(abs(x) * (-2 / cap))
+    size = (1.0 - fading) * cap / (fading + 1.0)
+    return select(x < 0.0, -size, size)
+
+
 def activate(name: str | None, x: Value, exp: Callable[[Value], Value]) -> Value:
     """A projection's activation, given the target's exponential."""
     if name == "silu":

@@ -1,17 +1,32 @@
 """The model families, by the `model_type` of their config.json."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from ..checkpoint import Checkpoint
 from ..errors import SkdeployError
 from ..language import LanguageModel
 from . import gemma3, llama, qwen2, qwen3
+from .settings import DecoderSettings
+
+
+@dataclass(frozen=True)
+class Family:
+    """A loader whose config.json can be checked before there are any weights."""
+
+    settings: type[DecoderSettings]
+    load: Callable[[Checkpoint], LanguageModel]
+
+    def __call__(self, checkpoint: Checkpoint) -> LanguageModel:
+        return self.load(checkpoint)
+
 
 FAMILIES: dict[str, Callable[[Checkpoint], LanguageModel]] = {
-    "gemma3_text": gemma3.load,
-    "llama": llama.load,
-    "qwen2": qwen2.load,
-    "qwen3": qwen3.load,
+    "gemma3": Family(gemma3.Gemma3Settings, gemma3.load),
+    "gemma3_text": Family(gemma3.Gemma3Settings, gemma3.load),
+    "llama": Family(llama.LlamaSettings, llama.load),
+    "qwen2": Family(qwen2.QwenSettings, qwen2.load),
+    "qwen3": Family(qwen3.Qwen3Settings, qwen3.load),
 }
 
 
@@ -23,6 +38,18 @@ def load_model(checkpoint: Checkpoint) -> LanguageModel:
             f"language model. These are: {', '.join(FAMILIES)}."
         )
     return FAMILIES[checkpoint.model_type](checkpoint)
+
+
+def settings_schema(model_type: str) -> type[DecoderSettings] | None:
+    """Returns what a family's config.json must satisfy, or None if the family declares nothing."""
+    family = FAMILIES.get(model_type)
+    return family.settings if isinstance(family, Family) else None
+
+
+def notes_on(checkpoint: Checkpoint) -> list[str]:
+    """Returns what a build leaves out of the checkpoint, as sentences for its user."""
+    schema = settings_schema(checkpoint.model_type)
+    return checkpoint.settings(schema).notes() if schema else []
 
 
 __all__ = ["FAMILIES", "load_model"]

@@ -16,6 +16,8 @@ from .settings import Activation, Count, LayerType, Positive, Rope, SlidingSetti
 
 
 class Gemma3Settings(SlidingSettings, frozen=True):
+    multimodal_types = ("gemma3",)
+
     vocab_size: Count = 262_208
     hidden_size: Count = 2304
     intermediate_size: Count = 9216

@@ -6,11 +6,11 @@ A setting that would change the numbers and is not implemented is declared as `U
 
 from collections.abc import Mapping
 from types import NoneType
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
 
 def _refuse(value: object) -> None:
@@ -18,15 +18,10 @@ def _refuse(value: object) -> None:
         raise ValueError("this changes the model's output and is not implemented")
 
 
-def _whole_head(fraction: float) -> float:
-    _refuse(fraction != 1)
-    return fraction
-
-
 Count = Annotated[int, Field(gt=0, lt=2**31)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Unsupported = Annotated[None, BeforeValidator(_refuse)]
-WholeHead = Annotated[float, AfterValidator(_whole_head)]
+Fraction = Annotated[float, Field(gt=0, le=1)]
 Activation = Literal["silu", "swish", "gelu", "gelu_new", "gelu_pytorch_tanh"]
 LayerType = Literal["full_attention", "sliding_attention"]
 
@@ -52,7 +47,7 @@ class Rope(Settings, frozen=True):
 
     rope_type: Literal["default", "linear", "llama3"] = "default"
     rope_theta: Positive | None = None
-    partial_rotary_factor: WholeHead = 1.0
+    partial_rotary_factor: Fraction | None = None
     factor: Positive | None = None
     low_freq_factor: Positive | None = None
     high_freq_factor: Positive | None = None
@@ -95,7 +90,21 @@ class Rope(Settings, frozen=True):
         return np.asarray((1 - kept) * stretched + kept * plain, np.float32)
 
 
+def _text_part(config: dict[str, Any]) -> dict[str, Any]:
+    """Returns the text model's settings, with those that the whole model decides for it."""
+    text = config.get("text_config") or {}
+    if not isinstance(text, Mapping):
+        raise ValueError("text_config must be an object that holds the text model's settings.")
+    shared = config.keys() & {"architectures", "auto_map", "tie_word_embeddings"}
+    return {**text, **{key: config[key] for key in shared}, "is_text_part": True}
+
+
 class DecoderSettings(Settings, frozen=True):
+    has_partial_rope: ClassVar[bool] = False
+    """Whether the family can turn only a head's first values. The others ignore the setting."""
+    multimodal_types: ClassVar[tuple[str, ...]] = ()
+    """The model types whose config.json holds this family's settings as its `text_config`."""
+
     vocab_size: Count
     hidden_size: Count
     intermediate_size: Count
@@ -111,6 +120,7 @@ class DecoderSettings(Settings, frozen=True):
     tie_word_embeddings: bool | None = None  # Left out: tied unless a different head is stored.
     architectures: tuple[str, ...] = ()
     auto_map: dict[str, Any] = Field({})
+    is_text_part: bool = False  # Not a key of config.json: it says that `text_config` was read.
 
     # transformers 4 writes the first two, and transformers 5 the third.
     rope_theta: Positive = 10_000.0
@@ -118,7 +128,7 @@ class DecoderSettings(Settings, frozen=True):
     rope_parameters: Rope | None = None
     original_max_position_embeddings: Count | None = None  # Wins over the one in those.
 
-    partial_rotary_factor: WholeHead = 1.0
+    partial_rotary_factor: Fraction = 1.0
     rope_interleaved: Unsupported = None
     rope_traditional: Unsupported = None
     attn_logit_softcapping: Unsupported = None
@@ -130,6 +140,8 @@ class DecoderSettings(Settings, frozen=True):
 
     @classmethod
     def respell(cls, config: dict[str, Any]) -> dict[str, Any]:
+        if config.get("model_type") in cls.multimodal_types:
+            config = _text_part(config)
         config["rope_scaling"] = config.get("rope_scaling") or None
         return super().respell(config)
 
@@ -139,6 +151,13 @@ class DecoderSettings(Settings, frozen=True):
             raise ValueError("num_attention_heads must be a multiple of num_key_value_heads.")
         if self.head_size % 2 or not self.head_size:
             raise ValueError(f"head_dim must be even for RoPE, and is {self.head_size}.")
+        if self.rotary_size != self.head_size and not self.has_partial_rope:
+            raise ValueError(
+                f"partial_rotary_factor = {self.rotary_size / self.head_size:g}: this family turns "
+                "whole heads, and less is not implemented."
+            )
+        if self.rotary_size % 2 or not self.rotary_size:
+            raise ValueError(f"partial_rotary_factor leaves {self.rotary_size} values, not pairs.")
         if "AutoModelForCausalLM" in self.auto_map:
             raise ValueError(
                 "auto_map says that the model runs its own code, which is not read. "
@@ -158,8 +177,21 @@ class DecoderSettings(Settings, frozen=True):
         return self.head_dim or self.hidden_size // self.num_attention_heads
 
     @property
+    def rotary_size(self) -> int:
+        """How many of a head's values RoPE turns."""
+        rope = self.rope_scaling or self.rope_parameters
+        own = rope.partial_rotary_factor if isinstance(rope, Rope) else None
+        return int(self.head_size * (own or self.partial_rotary_factor))
+
+    @property
     def attention_scale(self) -> float:
         return float(self.head_size**-0.5)
+
+    def notes(self) -> list[str]:
+        """What a build leaves out of the checkpoint, for its user to read."""
+        if not self.is_text_part:
+            return []
+        return ["Only the text part of this checkpoint is built. Images and audio are left out."]
 
     def window(self, layer: int) -> int:
         """How many positions, its own included, a token attends to in this layer; 0 for all."""
@@ -169,7 +201,7 @@ class DecoderSettings(Settings, frozen=True):
         rope = self.rope_scaling or self.rope_parameters or Rope()
         if original := self.original_max_position_embeddings:
             rope = rope.model_copy(update={"original_max_position_embeddings": original})
-        return rope.frequencies(self.head_size, self.rope_theta, self.max_position_embeddings)
+        return rope.frequencies(self.rotary_size, self.rope_theta, self.max_position_embeddings)
 
 
 class SlidingSettings(DecoderSettings, frozen=True):

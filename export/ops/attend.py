@@ -10,6 +10,7 @@ from ..graph import composite
 from ..shapes import DType, Extent
 from ..tensor import Tensor, apply, check_traced, in_f32
 from .basic import arange, exp, reduce_max, reduce_sum, size, stack, where
+from .capping import capped
 
 SDPA = "skainet.sdpa"
 ATTENTION = "skdeploy.attention"
@@ -84,11 +85,14 @@ def _attend(
     lengths: Tensor | None,
     rules: _Rules,
     scale: float,
+    softcap: float,
 ) -> Tensor:
     batch, heads, queries, head_dim = q.shape
     _, kv_heads, keys, _ = k.shape
     grouped = (q * scale).reshape(batch, kv_heads, -1, queries, head_dim)
     scores = apply(p.Dot(2, (4,), (3,)), grouped, k)  # [batch, kv_heads, group, queries, keys]
+    if softcap:
+        scores = capped(scores, softcap)
     if mask is not None:
         # Slices of the head axis, because a reshape of dynamic keys would become a gather.
         group = grouped.shape.fixed(2) if mask.shape[1] == heads else 1
@@ -114,10 +118,12 @@ def sdpa(
     causal: bool = False,
     window: int = 0,
     right_context: int = 0,
+    softcap: float = 0,
 ) -> Tensor:
     """Attention over [batch, heads, length, head_dim]; k and v may have fewer heads.
 
     Query i stands at position keys - queries + i. A query that sees no key gives zeros.
+    With `softcap`, a scaled score s becomes softcap * tanh(s / softcap) before any mask.
     """
     operands = [operand for operand in (q, k, v, mask, key_lengths) if operand is not None]
     check_traced(*operands)
@@ -127,8 +133,12 @@ def sdpa(
 
     def definition(q: Tensor, k: Tensor, v: Tensor, *rest: Tensor) -> Tensor:
         dense = None if mask is None else rest[0]
-        return _attend(q, k, v, dense, None if key_lengths is None else rest[-1], rules, resolved)
+        lengths = None if key_lengths is None else rest[-1]
+        return _attend(q, k, v, dense, lengths, rules, resolved, float(softcap))
 
+    if softcap:
+        # The composite has no attribute for a cap, so a compiler that knows it would drop one.
+        return in_f32(definition)(*operands)
     return composite(
         SDPA,
         in_f32(definition),

@@ -7,11 +7,12 @@ makes a summary.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import gcd
 
 from ..builder import Buffer, Var, ceil_div, local_array, loop, when, workgroup_id
 from ..launch import Extents, Memory, Program
+from ..maths import soft_cap
 from ..values import F32, I32, Index, Value, const, fma, maximum, minimum, select, vector
 from .heads import HEAD_LANES, Heads
 from .isa import InstructionSet
@@ -79,6 +80,7 @@ class Attention(Program):
     """How far back a query sees, itself included; 0 is no limit."""
     ahead: int | None
     """How far ahead it sees; None is no limit."""
+    softcap: float = field(default=0, kw_only=True)
 
     @property
     def summaries(self) -> Summaries:
@@ -163,7 +165,10 @@ class Attention(Program):
             visible = positions < stop.to(I32)
             if self.window:
                 visible &= positions >= start.to(I32)
-            scores = select(visible, tile.weights.load(at, _LANES), float("-inf"))
+            scores = tile.weights.load(at, _LANES)
+            if self.softcap:
+                scores = soft_cap(scores, self.softcap, exp)
+            scores = select(visible, scores, float("-inf"))
             tile.weights.store(at, scores)
             peak.value = maximum(scores, peak.value)
         return reduce(peak.value, maximum)
@@ -207,9 +212,11 @@ def _segments(keys: Value, window: int) -> tuple[Index, Index]:
 
 @dataclass(frozen=True)
 class Summarise(Attention):
-    """Shares one token's segments among threads, and writes its key and value to a cache."""
+    """Shares one token's segments among threads."""
 
     threads: int
+    writes: bool = True
+    """Whether it first adds the token's key and value to the cache, if there is one."""
 
     @property
     def _tile_rows(self) -> int:
@@ -225,7 +232,7 @@ class Summarise(Attention):
     def run(self, memory: Memory, extents: Extents) -> None:
         first, count = _segments(extents["keys"], self.window)
         way, ways, words = workgroup_id(2), self._ways(extents), self.summaries.words
-        if isinstance(self.source, Cache):
+        if self.writes and isinstance(self.source, Cache):
             # Workgroups that share a key head all store the same bytes.
             with when((way + 1).eq(ways)):
                 self.source.write(memory, const(0), workgroup_id(1), extents["keys"] - 1)

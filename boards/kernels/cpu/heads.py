@@ -19,8 +19,8 @@ class Heads:
     row_width: int
     start: int
     size: int
-    norm: tuple[str, float] | None = None
-    """The operand that holds the norm's weight, and its epsilon."""
+    norm: tuple[str | None, float] | None = None
+    """The operand that holds the norm's weight, if it has one, and its epsilon."""
     pairs: int = 0
     interleaved: bool = False
 
@@ -43,8 +43,10 @@ class Heads:
             into.store(at + self.size, const(0, F32[self.padded_size - self.size]))
         for offset, count in spans(self.size, HEAD_LANES):
             values = read(offset, count)
-            if self.norm and factor is not None:
-                values = values * factor * memory[self.norm[0]].view(F32).load(offset, count)
+            if factor is not None:
+                values *= factor
+            if self.norm and self.norm[0]:
+                values *= memory[self.norm[0]].view(F32).load(offset, count)
             into.store(at + offset, values)
         self._rotate(memory, token, into, at)
 

@@ -1,8 +1,9 @@
 """Attention with a running softmax, so that no scores are stored and memory does not grow.
 
 A workgroup takes one head of one query. It splits into streams of a few lanes: each stream takes
-every nth key, and each of its lanes up to 16 values of the head. Streams count from the query's
-first visible key, so the sums do not depend on how a sequence was cut into chunks.
+every nth key, and each of its lanes up to 16 values of the head, or 32 of a very large one. Streams
+count from the query's first visible key, so the sums do not depend on how a sequence was cut into
+chunks.
 """
 
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ from dataclasses import dataclass
 
 from ..builder import Var, loop, workgroup_id
 from ..launch import Extents, Memory
+from ..maths import soft_cap
 from ..values import F32, Index, Value, as_value, const, fma, maximum, minimum, select
 from .cache import OCTET, Cache
 from .formats import Block
@@ -27,7 +29,9 @@ from .shader import (
 )
 
 _LANE_OCTETS = 2
-LARGEST_HEAD = TEAM * _LANE_OCTETS * OCTET
+_BAND = TEAM * _LANE_OCTETS * OCTET
+"""The values of a head that shared memory holds at once for every stream."""
+LARGEST_HEAD = 2 * _BAND
 
 _STREAMS = 16
 # Finite, because drivers need not honour infinities.
@@ -70,15 +74,20 @@ class Attend(Shader):
     ahead: int | None
     """How many later positions a query sees; None means all."""
     cache: Cache | None
+    softcap: float = 0
 
     @property
     def lanes(self) -> int:
         """In a stream: a power of two."""
-        return 1 << ((self.head_dim - 1) // (_LANE_OCTETS * OCTET)).bit_length()
+        return min(TEAM, 1 << ((self.head_dim - 1) // (_LANE_OCTETS * OCTET)).bit_length())
+
+    @property
+    def bands(self) -> int:
+        return -(-self.head_dim // _BAND)
 
     @property
     def reach(self) -> int:
-        return self.lanes * _LANE_OCTETS * OCTET
+        return self.bands * self.lanes * _LANE_OCTETS * OCTET
 
     @property
     def threads(self) -> int:
@@ -111,7 +120,8 @@ class Attend(Shader):
 
     def _octets(self) -> list[Value]:
         """This lane's. Neighbouring lanes load neighbouring memory."""
-        return [thread_id() % self.lanes + each * self.lanes for each in range(_LANE_OCTETS)]
+        count = self.bands * _LANE_OCTETS
+        return [thread_id() % self.lanes + each * self.lanes for each in range(count)]
 
     def _quads(self) -> list[Value]:
         return [octet * 2 + half for octet in self._octets() for half in range(2)]
@@ -134,34 +144,39 @@ class Attend(Shader):
         self, memory: Memory, row: Value, head: Value, first: Value, end: Value
     ) -> _Softmax:
         query = elements([quad * self.scale for quad in self._read(memory, "q", row)])
-        softmax = _Softmax.empty(2 * _LANE_OCTETS)
+        softmax = _Softmax.empty(2 * _LANE_OCTETS * self.bands)
         for start in loop(first, end, self.streams):
             wanted = start + thread_id() // self.lanes
             position, score = minimum(wanted, end - 1), const(0, F32)
             key = self._read_head(memory, "k", position, head)
             for left, right in zip(query, elements(key.vectors), strict=True):
                 score = fma(left, right, score)
+            score = key.scaled(across_lanes(score, self.lanes))
+            if self.softcap:
+                score = soft_cap(score, self.softcap, exp)
             # Far enough below any other score to weigh nothing, even in an empty stream.
-            score = select(wanted < end, key.scaled(across_lanes(score, self.lanes)), 2 * _LOWEST)
+            score = select(wanted < end, score, 2 * _LOWEST)
             softmax.add(score, const(1, F32), self._read_head(memory, "v", position, head))
         return softmax
 
     def _merge(self, memory: Memory, row: Value, partial: _Softmax, sees_keys: Value) -> None:
         """Combines the streams through shared memory, once for each query."""
-        thread, quads = thread_id(), self.reach // 4
+        thread, quads, own = thread_id(), self.reach // self.bands // 4, 2 * _LANE_OCTETS
         largest, totals = (shared_array(F32, self.threads) for _ in range(2))
         sums = shared_array(F32[4], self.streams * quads)
         largest.store(thread, partial.largest.value)
         totals.store(thread, partial.total.value)
-        for quad, sum_ in zip(self._quads(), partial.sums, strict=True):
-            sums.store(thread // self.lanes * quads + quad, sum_.value)
-        barrier()
-        for quad in loop(thread, quad_count(self.head_dim), self.threads):
-            whole = _Softmax.empty(1)
-            for stream in loop(0, self.streams):
-                leader = stream * self.lanes
-                values = Block([sums.load(stream * quads + quad)])
-                whole.add(largest.load(leader), totals.load(leader), values)
-            mixed = select(sees_keys, whole.sums[0].value / whole.total.value, 0.0)
-            Rows(memory["y"], self.head_dim).store(row, quad, mixed)
-        barrier()
+        for band in range(self.bands):
+            for quad, sum_ in zip(self._quads()[:own], partial.sums[band * own :], strict=False):
+                sums.store(thread // self.lanes * quads + quad, sum_.value)
+            barrier()
+            count = min(quads, quad_count(self.head_dim) - band * quads)
+            for quad in loop(thread, count, self.threads):
+                whole = _Softmax.empty(1)
+                for stream in loop(0, self.streams):
+                    leader = stream * self.lanes
+                    values = Block([sums.load(stream * quads + quad)])
+                    whole.add(largest.load(leader), totals.load(leader), values)
+                mixed = select(sees_keys, whole.sums[0].value / whole.total.value, 0.0)
+                Rows(memory["y"], self.head_dim).store(row, quad + band * quads, mixed)
+            barrier()

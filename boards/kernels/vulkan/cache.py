@@ -110,20 +110,30 @@ class WriteHeads(Shader):
     k_eps: float | None
     pairs: int
     interleaved: bool
+    v_eps: float | None = None
+    """The norm of the values has no weight."""
+    writes: bool = True
+    """Without it, qkv holds only q."""
+
+    @property
+    def _heads(self) -> int:
+        return self.cache.spec.heads + (2 * self.cache.spec.kv_heads if self.writes else 0)
 
     def grid(self, extents: Extents) -> list[Index]:
-        return [self.cache.spec.heads + 2 * self.cache.spec.kv_heads, extents["tokens"]]
+        return [self._heads, extents["tokens"]]
 
     def run(self, memory: Memory, extents: Extents) -> None:
         spec, head = self.cache.spec, workgroup_id(0)
         first_value = spec.heads + spec.kv_heads
         for token in self.tasks(1, extents):
-            source = token * (first_value + spec.kv_heads) + head
+            source = token * self._heads + head
             with when(head < spec.heads):
                 query = self._rotated(memory, token, self._normed(memory, source, "q", self.q_eps))
                 start = (token * spec.heads + head) * spec.head_dim
                 for at in loop(thread_id(), spec.head_dim, self.threads):
                     view(memory["q"], F32).store(start + at, query(at))
+            if not self.writes:
+                continue
             with when(head >= spec.heads):
                 place = memory["cache"], extents["past"] + token, head - spec.heads
                 with when(head < first_value):
@@ -132,7 +142,7 @@ class WriteHeads(Shader):
                     )
                     self.cache.write(*place, key, self.threads)
                 with when(head >= first_value):
-                    value = self._normed(memory, source, "v", None)
+                    value = self._normed(memory, source, "v", self.v_eps)
                     self.cache.write(*place, value, self.threads)
 
     def _normed(self, memory: Memory, head: Value, name: str, eps: float | None) -> Column:
@@ -140,6 +150,8 @@ class WriteHeads(Shader):
         if eps is None:
             return lambda at: qkv.load(head * size + at)
         factor = inverse_deviation(Rows(memory["qkv"], size), head, size, eps)
+        if name == "v":
+            return lambda at: qkv.load(head * size + at) * factor
         weight = view(memory[f"{name}_norm"], F32)
         return lambda at: qkv.load(head * size + at) * factor * weight.load(at)
 
