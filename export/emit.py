@@ -1,7 +1,8 @@
 """Writing a graph's operations as StableHLO."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial, reduce
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from . import primitives as p
 from .errors import TraceError
-from .graph import Composite, Graph, trace
+from .graph import Composite, Graph, Scan, trace
 from .ops.basic import reshape_by_gather
 from .shapes import Array, Dim, DType, Extent, Quotient, Shape, TensorType, unbound_dim
 
@@ -83,6 +84,17 @@ class Emitter(ABC):
     @abstractmethod
     def weight(self, parameter: p.Parameter) -> Named: ...
 
+    def scan(self, op: Scan, operands: Sequence[Named], stacked: TensorType) -> list[Named]:
+        """Appends a loop, and returns the stacked rows and the last state."""
+        raise NotImplementedError
+
+    @contextmanager
+    def region(self) -> Iterator[None]:
+        """What is written within this is not shared with what follows, which could not see it."""
+        outer, self._written = self._written, dict(self._written)
+        yield
+        self._written = outer
+
     def composite(self, op: Composite, operands: Sequence[Named]) -> list[Named]:
         return self.graph(op.body, operands)
 
@@ -102,6 +114,8 @@ class Emitter(ABC):
     ) -> list[Named]:
         if isinstance(op, Composite):
             return self.composite(op, operands)
+        if isinstance(op, Scan):
+            return self.scan(op, operands, types[0])
         return [self._result(op, operands, types[0])]
 
     def shared(self, text: str, type_: TensorType) -> Named:

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from .errors import TraceError
-from .graph import Composite, Graph
+from .graph import Composite, Graph, Scan
 from .primitives import Resolver
 from .shapes import Array, Dim, TensorType, resolve
 from .tensor import Node
@@ -65,6 +65,8 @@ def _run(
         result: Array | list[Array] | None = observer(node, operands) if observer else None
         if result is None and isinstance(node.primitive, Composite):
             result = _run(node.primitive.body, operands, size)
+        elif result is None and isinstance(node.primitive, Scan):
+            result = _scan(node.primitive.body, operands, size)
         elif result is None:
             result = node.primitive.evaluate(size, *operands)
         arrays = result if isinstance(result, list) else [result]
@@ -77,3 +79,11 @@ def _run(
             if last_use[operand.node] is node:
                 values.pop(operand.node, None)
     return [values[tensor.node][tensor.index] for tensor in graph.outputs]
+
+
+def _scan(body: Graph, operands: Sequence[Array], size: Resolver) -> list[Array]:
+    (state, *sequences), made = operands, []
+    for rows in zip(*sequences, strict=True):
+        row, state = _run(body, [state, *rows], size)
+        made.append(row)
+    return [np.stack(made), state]

@@ -111,6 +111,29 @@ def composite(
     return apply(Composite(name, attributes, body), *operands)
 
 
+@dataclass(frozen=True, eq=False)
+class Scan(Primitive):
+    """Runs `body(state, *rows) -> (row, state)` for each row of the operands after the first."""
+
+    body: Graph
+
+    def infer(self, *operands: TensorType) -> list[TensorType]:
+        row, state = (output.type for output in self.body.outputs)
+        return [TensorType([operands[1].shape[0], *row.shape], row.dtype), state]
+
+
+def scan(
+    step: Callable[..., tuple[Tensor, Tensor]], state: Tensor, *sequences: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Returns the rows that `step` makes, stacked, and its last state. `step` uses no weights."""
+    if sequences[0].shape[0] == 1:
+        row, state = step(state, *(x[0] for x in sequences))
+        return row[None], state
+    body = trace(step, state.type, *(TensorType(x.shape[1:], x.dtype) for x in sequences))
+    rows, state = apply_many(Scan(body), state, *sequences)
+    return rows, state
+
+
 def is_composite(tensor: Tensor, name: str) -> bool:
     primitive = tensor.node.primitive
     return isinstance(primitive, Composite) and primitive.name == name
