@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
 from collections import Counter
@@ -74,26 +75,39 @@ class Quotient:
         return f"({self.dividend})//{self.divisor}"
 
 
+@dataclass(frozen=True)
+class Product:
+    """Several dynamic extents multiplied together. Each is a name or a quotient."""
+
+    factors: tuple[Dim, ...]
+
+    def __str__(self) -> str:
+        return "*".join(map(str, self.factors))
+
+
+Atom = str | Quotient | Product
+
+
 @dataclass(frozen=True, init=False, repr=False)
 class Dim:
     """An extent that is known only at run time. Dims of one name are the same extent.
 
-    Sums, multiples and quotients of Dims are Dims, so that shapes which must agree can be checked.
+    Sums, products and quotients of Dims are Dims, so that shapes which must agree can be checked.
     """
 
-    terms: tuple[tuple[str | Quotient, int], ...]
+    terms: tuple[tuple[Atom, int], ...]
     offset: int
 
     def __init__(self, name: str) -> None:
         self._set({name: 1}, 0)
 
-    def _set(self, terms: Mapping[str | Quotient, int], offset: int) -> None:
+    def _set(self, terms: Mapping[Atom, int], offset: int) -> None:
         kept = sorted((term for term in terms.items() if term[1]), key=str)
         object.__setattr__(self, "terms", tuple(kept))
         object.__setattr__(self, "offset", offset)
 
     @staticmethod
-    def sum_of(terms: Mapping[str | Quotient, int], offset: int = 0) -> Extent:
+    def sum_of(terms: Mapping[Atom, int], offset: int = 0) -> Extent:
         dim = object.__new__(Dim)
         dim._set(terms, offset)
         return dim if dim.terms else offset
@@ -109,9 +123,10 @@ class Dim:
 
     __radd__ = __add__
 
-    def __mul__(self, factor: int) -> Extent:
+    def __mul__(self, factor: Extent) -> Extent:
         if isinstance(factor, Dim):
-            raise TraceError(f"Two dynamic extents, {self} and {factor}, cannot be multiplied.")
+            pairs = itertools.product(_monomials(self), _monomials(factor))
+            return sum(_monomial(a + b, m * n) for (a, m), (b, n) in pairs)
         if not isinstance(factor, SupportsIndex):
             return NotImplemented
         factor = operator.index(factor)
@@ -159,6 +174,38 @@ class Dim:
 Extent = int | Dim
 
 
+def _monomials(dim: Dim) -> list[tuple[Counter[Dim], int]]:
+    """Returns the factors and the coefficient of each term, the constant one included."""
+
+    def factors(atom: Atom) -> Counter[Dim]:
+        if isinstance(atom, Product):
+            return Counter(atom.factors)
+        alone = Dim.sum_of({atom: 1})
+        assert isinstance(alone, Dim)
+        return Counter([alone])
+
+    terms = [(factors(atom), count) for atom, count in dim.terms]
+    return [*terms, (Counter(), dim.offset)] if dim.offset else terms
+
+
+def _monomial(factors: Counter[Dim], count: int) -> Extent:
+    ordered = sorted(factors.elements(), key=str)
+    if len(ordered) > 1:
+        return Dim.sum_of({Product(tuple(ordered)): count})
+    return ordered[0] * count if ordered else count
+
+
+def divide_exactly(dividend: Extent, divisor: Extent) -> Extent | None:
+    """Returns the quotient, or None unless it is whole for any value of the dynamic extents."""
+    terms = [_monomials(e) if isinstance(e, Dim) else [(Counter(), e)] for e in (dividend, divisor)]
+    if len(terms[1]) > 1 or not divisor:
+        return None
+    [(common, scale)] = terms[1]
+    if any(count % scale or not factors >= common for factors, count in terms[0]):
+        return None
+    return sum(_monomial(factors - common, count // scale) for factors, count in terms[0])
+
+
 def resolve(extent: Extent, known: Mapping[Dim, int]) -> int:
     """The value of `extent`, given the extents of a function's inputs."""
     if not isinstance(extent, Dim):
@@ -169,6 +216,8 @@ def resolve(extent: Extent, known: Mapping[Dim, int]) -> int:
     for atom, count in extent.terms:
         if isinstance(atom, Quotient):
             total += count * (resolve(atom.dividend, known) // atom.divisor)
+        elif isinstance(atom, Product):
+            total += count * math.prod(resolve(factor, known) for factor in atom.factors)
         elif Dim(atom) in known:
             total += count * known[Dim(atom)]
         else:
@@ -204,6 +253,14 @@ class Shape(tuple[Extent, ...]):
     @property
     def volume(self) -> int:
         return math.prod(self.static())
+
+    @property
+    def size(self) -> Extent:
+        """The number of elements, which unlike `volume` may be dynamic."""
+        size: Extent = 1
+        for extent in self:
+            size = size * extent
+        return size
 
     def static(self) -> tuple[int, ...]:
         """The extents as plain counts."""
