@@ -5,15 +5,15 @@ from dataclasses import dataclass
 
 from ..export import primitives as p
 from ..export.emit import Emitter, Named, check_entry_name, joined, quote
-from ..export.graph import Graph, parameters_of
+from ..export.graph import Graph, Scan, parameters_of
 from ..export.quantize import WeightPlan
 from ..export.shapes import Dim, DType, Extent, Quotient, Shape, TensorType, unbound_dim
 from ..export.stored import store_matrices
 from .cache import WriteRows
 from .dispatch import Dispatch, InPlace
 from .fuse import use_kernels
-from .host import DeviceTensor, value_type
-from .kernels.builder import open_function
+from .host import DeviceTensor, allocate, value_type
+from .kernels.builder import Var, loop, open_function
 from .kernels.interface import KernelSet
 from .kernels.values import I32, Index, Type, Value, as_value, fresh_name, op, statement
 
@@ -205,6 +205,22 @@ class _BoardEmitter(Emitter):
     ) -> Named:
         signature = f"({joined([x.type for x in parts])}) -> {type_}"
         return self.write(f"tensor.concat dim({op.axis}) {joined(parts)} : {signature}", type_)
+
+    def scan(self, op: Scan, operands: Sequence[Named], stacked: TensorType) -> list[Named]:
+        def row_of(x: DeviceTensor, at: Value) -> Named:
+            row = x.rows(at, 1).reshape(x.extents[1:])
+            return Named(row.value.name, row.type)
+
+        first, *sequences = map(self.on_device, operands)
+        blank = allocate([self.index(extent) for extent in stacked.shape], stacked.dtype)
+        rows, state = Var(blank.value), Var(first.value)
+        for at in loop(0, blank.extents[0]):
+            with self.region():
+                given = [Named(state.value.name, first.type), *(row_of(x, at) for x in sequences)]
+                row, after = map(self.on_device, self.graph(op.body, given))
+            made = blank.holding(rows.value).with_rows(at, row.reshape([1, *row.extents]))
+            rows.value, state.value = made.value, after.value
+        return [Named(rows.value.name, stacked), Named(state.value.name, first.type)]
 
     def results(
         self, op: p.Primitive, operands: Sequence[Named], types: Sequence[TensorType]

@@ -1,15 +1,17 @@
 """A module of pure StableHLO: entry functions, then decompositions, then baked weights."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from .emit import Emitter, Named, check_entry_name, joined, literal, quote, types_of
 from .errors import TraceError
-from .graph import Attribute, Composite, Graph, check_composite_name, parameters_of
+from .graph import Attribute, Composite, Graph, Scan, check_composite_name, parameters_of, trace
+from .ops.basic import axis_indices, equal, take, where
 from .primitives import Parameter
-from .shapes import TensorType
+from .shapes import DType, TensorType
+from .tensor import Tensor, constant
 
 COMPOSITE_VERSION = 1
 
@@ -121,6 +123,32 @@ class _Function(Emitter):
         (result,) = op.body.outputs
         return [self.op(f"composite {quote(op.name)}", operands, result.type, attributes)]
 
+    def scan(self, op: Scan, operands: Sequence[Named], stacked: TensorType) -> list[Named]:
+        (state, *sequences), name = operands, f"%loop{len(self._lines)}"
+        zero, one, count = (self.size(extent) for extent in (0, 1, stacked.shape[0]))
+        blank = self._traced(lambda: constant(0, stacked.dtype).broadcast_to(stacked.shape))
+        first = [zero, blank, state]
+        at, rows, state = carried = [Named(f"{name}_{n}", x.type) for n, x in enumerate(first)]
+        bound = joined([f"{x} = {value}" for x, value in zip(carried, first, strict=True)])
+        self._lines.append(f"    {name}:3 = stablehlo.while({bound}) : {types_of(first)} cond {{\n")
+        with self.region():
+            self._return(self.op("compare LT,", [at, count], TensorType((), DType.BOOL)))
+        self._lines.append("    } do {\n")
+        with self.region():
+            row, state = self.graph(
+                op.body, [state, *(self._traced(take, x, at) for x in sequences)]
+            )
+            rows = self._traced(_with_row, rows, at, row)
+            self._return(self.op("add", [at, one], at.type), rows, state)
+        self._lines.append("    }\n")
+        return [Named(f"{name}#1", stacked), Named(f"{name}#2", state.type)]
+
+    def _return(self, *results: Named) -> None:
+        self._lines.append(f"    stablehlo.return {joined(results)} : {types_of(results)}\n")
+
+    def _traced(self, function: Callable[..., Tensor], *operands: Named) -> Named:
+        return self.graph(trace(function, *(x.type for x in operands)), operands)[0]
+
     def text(
         self, results: Sequence[Named], inputs: Sequence[str] = (), outputs: Sequence[str] = ()
     ) -> str:
@@ -129,6 +157,11 @@ class _Function(Emitter):
         given = _labelled([str(x.type) for x in results], outputs)
         ending = f"    return {joined(results)} : {types_of(results)}\n  }}\n"
         return "".join([f"({taken}) -> ({given}) {{\n", *self._lines, ending])
+
+
+def _with_row(rows: Tensor, at: Tensor, row: Tensor) -> Tensor:
+    """IREE lowers no `dynamic_update_slice` of a dynamic tensor."""
+    return where(equal(axis_indices(rows.shape, 0), at), row, rows)
 
 
 def _labelled(items: Sequence[str], names: Sequence[str]) -> str:
