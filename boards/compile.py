@@ -211,7 +211,8 @@ def run_compiler(text: str, flags: Iterable[str], output: Path) -> None:
 
     if dump := os.environ.get("SKDEPLOY_DUMP_MLIR"):
         Path(dump).write_text(text, encoding="utf-8")
-    command = [find_tool("iree-compile"), "-", *flags, "-o", output.name]
+    # The input is still verified. Doing so again after each pass takes a third of the time.
+    command = [find_tool("iree-compile"), "-", "--verify=false", *flags, "-o", output.name]
     done = subprocess.run(
         command,
         input=text,
