@@ -17,6 +17,7 @@ from .archive import write_archive
 from .decoder import Decoder
 from .flags import compiler_flags
 from .footprint import bindable_context, check_bindings, scratch_bytes, streamed_bytes
+from .gaps import large_operations
 from .head import Head
 from .host import DeviceTensor
 from .kernels.cpu import cpu_kernels
@@ -62,6 +63,8 @@ class Compiled:
     """The context: how many positions a request may use."""
     state: tuple[StatePart, ...] = ()
     """What the step entries keep between calls."""
+    no_kernel: tuple[str, ...] = ()
+    """A sentence about each large operation that is left to IREE's own, slower code."""
 
 
 def kernels_for(profile: Profile, plan: WeightPlan) -> KernelSet | None:
@@ -187,6 +190,7 @@ def compile_module(
         tuple(flags),
         module.entries,
         weight_bytes,
+        no_kernel=tuple(large_operations(module.graphs)) if module.kernels else (),
     )
 
 

@@ -18,6 +18,9 @@ from .bundle import FORMAT, MANIFEST, FileEntry, Kind, Manifest, Weights
 if TYPE_CHECKING:
     from ...boards.compile import Compiled
 
+NO_KERNEL = "no_kernel"
+"""The key in a manifest's details that lists a warning for each large operation without one."""
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -46,6 +49,7 @@ class Contents:
 def describe(folder: Path, recipe: Recipe, contents: Contents, **origin: str) -> Manifest:
     """The manifest for the files in `folder`. `origin` holds its keys about the model."""
     compiled = contents.compiled
+    without_kernels = {NO_KERNEL: list(compiled.no_kernel)} if compiled.no_kernel else {}
     values = {
         "kind": contents.kind,
         "profile": recipe.profile,
@@ -66,7 +70,7 @@ def describe(folder: Path, recipe: Recipe, contents: Contents, **origin: str) ->
         "step_version": STEP_VERSION if compiled.state else 0,
         "state": [part._asdict() for part in compiled.state],
         "scratch_bytes": compiled.scratch_bytes,
-        "details": contents.details,
+        "details": {**contents.details, **without_kernels},
         "files": {name: FileEntry.of(folder / name) for name in _file_names(folder)},
     }
     return Manifest.model_validate(values | origin)
