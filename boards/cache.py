@@ -4,7 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..export import ops
-from ..export.language import AttentionSpec, HeadNorm, KVCache, to_heads
+from ..export.language import (
+    AttentionSpec,
+    HeadNorm,
+    KVCache,
+    attend_causally,
+    to_heads,
+    value_heads,
+)
 from ..export.ops import Rotation
 from ..export.ops.attend import merge_heads
 from ..export.primitives import Primitive
@@ -41,6 +48,8 @@ class InPlaceCache(KVCache):
         super().__init__(layers, past, tokens)
         self.buffers = list(buffers)
         self._kernels = kernels
+        self._seen: dict[int, tuple[Tensor, Tensor | None]] = {}
+        """The rows and the mask that each layer without a kernel attends over."""
 
     def attend(
         self,
@@ -59,20 +68,29 @@ class InPlaceCache(KVCache):
             op = SelfAttention(spec, qkv, buffer, self.past, rotation, q_norm, k_norm)
             result, self.buffers[layer] = self._kernels.self_attention(op)
             return result
-        added = ops.concatenate([merge_heads(to_heads(k, spec.head_dim, k_norm, rotation)), v], 1)
+        heads = to_heads(k, spec.head_dim, k_norm, rotation), value_heads(v, spec)
         append = self._slide if spec.window else self._write
+        added = ops.concatenate([merge_heads(part) for part in heads], 1)
         rows, mask, self.buffers[layer] = append(buffer, added)
+        self._seen[layer] = rows, mask
+        return self.attend_shared(layer, q, rotation=rotation, q_norm=q_norm)
+
+    def attend_shared(
+        self,
+        layer: int,
+        q: Tensor,
+        *,
+        rotation: Rotation | None = None,
+        q_norm: HeadNorm | None = None,
+    ) -> Tensor:
+        spec = self.layers[layer]
+        if self._kernels and self._kernels.cache_layout(spec):
+            op = SelfAttention(spec, q, self.buffers[layer], self.past, rotation, q_norm)
+            return self._kernels.self_attention(op)[0]
+        rows, mask = self._seen[layer]
         halves = rows.reshape(-1, 2, spec.kv_heads, spec.head_dim).transpose(1, 2, 0, 3)
-        result = ops.sdpa(
-            to_heads(q, spec.head_dim, q_norm, rotation),
-            halves[:1],
-            halves[1:],
-            mask=mask,
-            scale=spec.scale,
-            causal=True,
-            window=spec.window,
-        )
-        return merge_heads(result)
+        queries = to_heads(q, spec.head_dim, q_norm, rotation)
+        return merge_heads(attend_causally(spec, queries, halves[:1], halves[1:], mask))
 
     def _write(self, buffer: Tensor, added: Tensor) -> tuple[Tensor, Tensor | None, Tensor]:
         buffer = apply(WriteRows(self.past), buffer, added)

@@ -27,6 +27,12 @@ class AttentionSpec:
     """How many positions a token sees, its own included; 0 means all."""
     scale: float | None = None
     """None means 1/√head_dim."""
+    softcap: float = 0
+    """A score s becomes softcap * tanh(s / softcap); 0 leaves it alone."""
+    value_norm_eps: float | None = None
+    """The epsilon of an RMS norm without weights over each value head; None for no norm."""
+    sharers: int = 0
+    """How many later layers attend over this one's cache, with `KVCache.attend_shared`."""
 
     @property
     def resolved_scale(self) -> float:
@@ -63,6 +69,17 @@ class KVCache(ABC):
     ) -> Tensor:
         """Adds k and v to the layer's cache and attends. All are [tokens, heads * head_dim]."""
 
+    def attend_shared(
+        self,
+        layer: int,
+        q: Tensor,
+        *,
+        rotation: Rotation | None = None,
+        q_norm: HeadNorm | None = None,
+    ) -> Tensor:
+        """Attends over the cache of an earlier layer, to which this step has already added."""
+        raise NotImplementedError
+
 
 class LanguageModel(Protocol):
     """A decoder, written over traced tensors."""
@@ -90,6 +107,23 @@ def to_heads(x: Tensor, head_dim: int, norm: HeadNorm | None, rotation: Rotation
     if norm:
         heads = ops.rms_norm(heads, norm.weight, norm.eps)
     return ops.rope(heads, rotation) if rotation else heads
+
+
+def value_heads(v: Tensor, spec: AttentionSpec) -> Tensor:
+    """Returns the values as a cache holds them: [1, kv_heads, tokens, head_dim]."""
+    heads = split_heads(v, spec.head_dim)
+    if spec.value_norm_eps is None:
+        return heads
+    return ops.rms_norm(heads, ops.constant(1).broadcast_to([spec.head_dim]), spec.value_norm_eps)
+
+
+def attend_causally(
+    spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None
+) -> Tensor:
+    """Returns `ops.sdpa` by the layer's rules."""
+    return ops.sdpa(
+        q, k, v, mask=mask, scale=spec.scale, causal=True, window=spec.window, softcap=spec.softcap
+    )
 
 
 class GrowingCache(KVCache):
@@ -131,14 +165,23 @@ class GrowingCache(KVCache):
         k_norm: HeadNorm | None = None,
     ) -> Tensor:
         spec = self.layers[layer]
-        added = to_heads(k, spec.head_dim, k_norm, rotation), split_heads(v, spec.head_dim)
+        added = to_heads(k, spec.head_dim, k_norm, rotation), value_heads(v, spec)
         for slot, rows in enumerate(added, 2 * layer):
             self.tensors[slot] = ops.concatenate([self.tensors[slot], rows], 2)
+        return self.attend_shared(layer, q, rotation=rotation, q_norm=q_norm)
+
+    def attend_shared(
+        self,
+        layer: int,
+        q: Tensor,
+        *,
+        rotation: Rotation | None = None,
+        q_norm: HeadNorm | None = None,
+    ) -> Tensor:
+        spec = self.layers[layer]
         keys, values = self.tensors[2 * layer : 2 * layer + 2]
         queries = to_heads(q, spec.head_dim, q_norm, rotation)
-        return merge_heads(
-            ops.sdpa(queries, keys, values, scale=spec.scale, causal=True, window=spec.window)
-        )
+        return merge_heads(attend_causally(spec, queries, keys, values))
 
 
 def reference_logits(model: LanguageModel, ids: Sequence[int], *, start: int = 0) -> Array:

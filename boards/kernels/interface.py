@@ -92,12 +92,17 @@ class SelfAttention:
 
     spec: AttentionSpec
     qkv: Tensor
-    """[tokens, (heads + 2 * kv_heads) * head_dim]"""
+    """[tokens, (heads + 2 * kv_heads) * head_dim], or q alone over a cache that is shared."""
     cache: Tensor
     past: Extent
     rotation: Rotation | None = None
     q_norm: HeadNorm | None = None
     k_norm: HeadNorm | None = None
+
+    @property
+    def writes(self) -> bool:
+        """Whether it has keys and values to add. If not, an earlier layer has added them."""
+        return self.qkv.shape[1] != self.spec.heads * self.spec.head_dim
 
 
 @dataclass(frozen=True)

@@ -78,7 +78,10 @@ def _qkv_heads(op: SelfAttention) -> tuple[Heads, Heads, Heads]:
             heads, pairs=op.rotation.cos.shape.fixed(1), interleaved=op.rotation.interleaved
         )
 
-    return rotated(0, "q_norm", op.q_norm), rotated(spec.heads * size, "k_norm", op.k_norm), values
+    queries, keys = rotated(0, "q_norm", op.q_norm), rotated(spec.heads * size, "k_norm", op.k_norm)
+    if spec.value_norm_eps is not None:
+        values = replace(values, norm=(None, spec.value_norm_eps))
+    return queries, keys, values
 
 
 @dataclass(frozen=True)
@@ -158,7 +161,11 @@ class CpuKernels:
             else WideCache(keys, values, format)
         )
         attend = Attend(
-            self.isa, queries, cache, spec.heads, spec.kv_heads, spec.resolved_scale, spec.window, 0
+            *(self.isa, queries, cache, spec.heads, spec.kv_heads),
+            scale=spec.resolved_scale,
+            window=spec.window,
+            ahead=0,
+            softcap=spec.softcap,
         )
         shared = {
             "qkv": op.qkv,
@@ -171,17 +178,19 @@ class CpuKernels:
         result = {"y": TensorType([tokens, spec.heads * spec.head_dim])}
         extents = {"tokens": tokens, "keys": op.past + tokens}
         if tokens == 1:
-            y, written = self._attend_one(attend, shared | q_norm | k_norm, op.past + 1)
-            return y, written
+            y, *after = self._attend_one(attend, shared | q_norm | k_norm, op.past + 1, op.writes)
+            return y, after[0] if op.writes else op.cache
+        if not op.writes:
+            return attend.launch(shared | q_norm, result, **extents)[0], op.cache
         [written] = WriteCache(cache, spec.kv_heads).launch(
             shared | k_norm, {"cache": None}, tokens=tokens, past=op.past
         )
         return attend.launch(shared | q_norm | {"cache": written}, result, **extents)[0], written
 
     def _attend_one(
-        self, attend: Attend, operands: Mapping[str, Tensor | None], keys: Extent
+        self, attend: Attend, operands: Mapping[str, Tensor | None], keys: Extent, writes: bool
     ) -> list[Tensor]:
-        """Returns one token's result, and then the cache that it wrote to, if there is one."""
+        """Returns one token's result, and then the cache that it wrote to, if it `writes`."""
         window, heads, summaries = attend.window, attend.heads, attend.summaries
         segments = (
             (window + 2 * SEGMENT - 2) // SEGMENT if window else (keys + SEGMENT - 1) // SEGMENT
@@ -189,8 +198,8 @@ class CpuKernels:
         results: dict[str, TensorType | None] = {
             "summaries": TensorType([segments, heads * summaries.words])
         }
-        results |= {"cache": None} if "cache" in operands else {}
-        summarise = Summarise(**vars(attend), threads=self.threads)
+        results |= {"cache": None} if writes else {}
+        summarise = Summarise(**vars(attend), threads=self.threads, writes=writes)
         made, *written = summarise.launch(operands, results, tokens=1, keys=keys)
         y = {"y": TensorType([1, heads * attend.queries.size])}
         merge = MergeSummaries(summaries, heads, window)
@@ -225,7 +234,7 @@ class CpuKernels:
             ahead=0 if op.causal else op.right_context if op.window else None,
         )
         if tokens == 1:
-            return self._attend_one(attend, {"q": op.q, **operands}, length)[0]
+            return self._attend_one(attend, {"q": op.q, **operands}, length, writes=False)[0]
         [y] = attend.launch({"q": op.q, **operands}, {"y": op.q.type}, tokens=tokens, keys=length)
         return y
 

@@ -139,6 +139,7 @@ class VulkanKernels:
             window=spec.window,
             ahead=0,
             cache=self._cache(spec),
+            softcap=spec.softcap,
         )
         operands = {"q": q, "cache": written}
         [y] = attend.launch(operands, {"y": q.type}, tokens=tokens, keys=op.past + tokens)
@@ -153,6 +154,8 @@ class VulkanKernels:
             k_eps=op.k_norm.eps if op.k_norm else None,
             pairs=rotation.cos.shape.fixed(1) if rotation else 0,
             interleaved=rotation.interleaved if rotation else False,
+            v_eps=spec.value_norm_eps,
+            writes=op.writes,
         )
         operands = {
             "qkv": op.qkv,
@@ -162,8 +165,10 @@ class VulkanKernels:
             "q_norm": op.q_norm.weight if op.q_norm else None,
             "k_norm": op.k_norm.weight if op.k_norm else None,
         }
-        results = {"q": TensorType([tokens, spec.heads * spec.head_dim]), "cache": None}
-        return write.launch(operands, results, tokens=tokens, past=op.past)
+        q = TensorType([tokens, spec.heads * spec.head_dim])
+        if not op.writes:
+            return *write.launch(operands | {"cache": None}, {"q": q}, tokens=tokens), op.cache
+        return write.launch(operands, {"q": q, "cache": None}, tokens=tokens, past=op.past)
 
     def attention(self, op: Attention) -> Tensor | None:
         if op.head_dim > LARGEST_HEAD:
