@@ -1,5 +1,6 @@
-"""The KV cache on a board: a buffer for each layer, written in place."""
+"""A model's state on a board: a buffer for each layer, written in place."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -15,9 +16,10 @@ from ..export.language import (
 from ..export.ops import Rotation
 from ..export.ops.attend import merge_heads
 from ..export.primitives import Primitive
+from ..export.recurrent import ConvolutionSpec, DeltaSpec, Recurrence, RecurrentSpec
 from ..export.shapes import Extent, TensorType
 from ..export.tensor import Tensor, apply
-from .kernels.interface import CacheLayout, KernelSet, SelfAttention
+from .kernels.interface import CacheLayout, Convolution, DeltaAttention, KernelSet, SelfAttention
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,14 @@ def cache_layout(spec: AttentionSpec, kernels: KernelSet | None) -> CacheLayout:
     """The kernel's layout, or else one position a row: its keys, then its values."""
     tuned = kernels.cache_layout(spec) if kernels else None
     return tuned or CacheLayout(2 * spec.kv_heads * spec.head_dim, fixed_rows=spec.window or None)
+
+
+def recurrent_layout(spec: RecurrentSpec, kernels: KernelSet | None) -> CacheLayout:
+    """The kernel's layout, or else the portable state, cut into rows."""
+    if kernels:
+        return kernels.recurrent_layout(spec)
+    *rows, width = spec.state_shape()
+    return CacheLayout(width, fixed_rows=math.prod(rows))
 
 
 class InPlaceCache(KVCache):
@@ -91,6 +101,33 @@ class InPlaceCache(KVCache):
         halves = rows.reshape(-1, 2, spec.kv_heads, spec.head_dim).transpose(1, 2, 0, 3)
         queries = to_heads(q, spec.head_dim, q_norm, rotation)
         return merge_heads(attend_causally(spec, queries, halves[:1], halves[1:], mask))
+
+    def convolve(self, name: str, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        if not self._kernels:
+            return super().convolve(name, x, weight, bias)
+        taps, channels = weight.shape.static()
+        op = Convolution(
+            ConvolutionSpec(channels, taps), x, weight, bias, self.carried[name], self.past
+        )
+        result, self.carried[name] = self._kernels.convolve(op)
+        return result
+
+    def gated_delta(
+        self, name: str, spec: DeltaSpec, qkv: Tensor, decay: Tensor, beta: Tensor, norm: HeadNorm
+    ) -> Tensor:
+        if not self._kernels:
+            return super().gated_delta(name, spec, qkv, decay, beta, norm)
+        op = DeltaAttention(spec, qkv, decay, beta, norm, self.carried[name], self.past)
+        result, self.carried[name] = self._kernels.gated_delta(op)
+        return result
+
+    def recur(self, name: str, spec: RecurrentSpec, layer: Recurrence, *inputs: Tensor) -> Tensor:
+        """Without kernels. A new sequence finds garbage in the buffer."""
+        buffer = self.carried[name]
+        state = ops.where(ops.size(self.past) > 0, buffer, 0).reshape(spec.state_shape())
+        result, state = layer(state, *inputs)
+        self.carried[name] = state.reshape(buffer.shape)
+        return result
 
     def _write(self, buffer: Tensor, added: Tensor) -> tuple[Tensor, Tensor | None, Tensor]:
         buffer = apply(WriteRows(self.past), buffer, added)

@@ -4,10 +4,11 @@ from collections.abc import Callable, Sequence
 
 from ..export import primitives as p
 from ..export.graph import Graph, trace
-from ..export.language import AttentionSpec
+from ..export.language import AttentionSpec, recurrent_layers
+from ..export.recurrent import DeltaSpec, RecurrentSpec
 from ..export.shapes import Dim, DType, Extent, TensorType
 from ..export.tensor import Tensor
-from .cache import InPlaceCache, cache_layout
+from .cache import InPlaceCache, cache_layout, recurrent_layout
 from .footprint import all_nodes, streamed_bytes
 from .host import DeviceTensor, allocate, from_scalar
 from .kernels.builder import Var, ceil_div, loop
@@ -38,14 +39,18 @@ class Decoder:
     ) -> None:
         self.module, self._attention = module, attention
         self.chunk = PREFILL_CHUNK if chunked else 1
+        recurrent = recurrent_layers(attention, hidden, *context)
         self.layouts = [cache_layout(spec, module.kernels) for spec in attention]
+        self.layouts += [recurrent_layout(spec, module.kernels) for spec in recurrent.values()]
         buffers = self.state_types = [layout.type(_rows_dim(layout)) for layout in self.layouts]
-        self.state_parts = [_state_part(at, layout) for at, layout in enumerate(self.layouts)]
+        named = {f"attention.{at}": spec for at, spec in enumerate(attention)} | dict(recurrent)
+        self.state_parts = list(map(_state_part, named, named.values(), self.layouts))
 
         def step(tokens: Tensor, *rest: Tensor) -> list[Tensor]:
-            count = len(buffers)
-            cache = InPlaceCache(attention, PAST, tokens.shape[0], rest[:count], module.kernels)
-            return [hidden(tokens, cache, *rest[count:]), *cache.buffers]
+            caches, count = len(attention), len(buffers)
+            cache = InPlaceCache(attention, PAST, tokens.shape[0], rest[:caches], module.kernels)
+            cache.carried.update(zip(recurrent, rest[caches:count], strict=True))
+            return [hidden(tokens, cache, *rest[count:]), *cache.buffers, *cache.carried.values()]
 
         def prepare(tokens: Extent) -> Graph:
             return module.prepare(trace(step, TensorType([tokens], DType.I32), *buffers, *context))
@@ -77,10 +82,11 @@ class Decoder:
         return {TOKENS: tokens, PAST: positions - tokens} | rows
 
 
-def _state_part(layer: int, layout: CacheLayout) -> StatePart:
+def _state_part(name: str, spec: AttentionSpec | RecurrentSpec, layout: CacheLayout) -> StatePart:
     kind: StateKind = "window" if layout.fixed_rows else "cache"
-    sizes = (layout.row_words, layout.positions_per_row, layout.fixed_rows or 0)
-    return StatePart(f"attention.{layer}", kind, *sizes)
+    if not isinstance(spec, AttentionSpec):
+        kind = "matrix" if isinstance(spec, DeltaSpec) else "tail"
+    return StatePart(name, kind, layout.row_words, layout.positions_per_row, layout.fixed_rows or 0)
 
 
 def _rows_dim(layout: CacheLayout) -> Dim:

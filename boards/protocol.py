@@ -36,14 +36,15 @@ HEADER = (
 """The words that open a request. The prompt's ids follow, then the forced ids, then any padding."""
 
 
-StateKind = Literal["cache", "window"]
+StateKind = Literal["cache", "window", "tail", "matrix"]
 
 
 class StatePart(NamedTuple):
     """One tensor of a model's state: rows of 32-bit words, whose meaning only the kernels know.
 
     A `cache` grows by a row for every `positions_per_row`, and can rewind: its leading rows serve
-    for a prefix. Any other kind has `fixed_rows`, and serves only for the position it was left at.
+    for a prefix. Any other kind has `fixed_rows`, and serves only for the position it was left at:
+    a sliding layer's `window`, a convolution's `tail`, or the `matrix` of gated delta attention.
     """
 
     name: str

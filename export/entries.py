@@ -5,7 +5,7 @@ from pathlib import Path
 
 from .checkpoint import Checkpoint
 from .graph import trace
-from .language import GrowingCache, LanguageModel
+from .language import GrowingCache, LanguageModel, recurrent_layers
 from .models import load_model
 from .portable import Exported, check_output, write_export
 from .progress import Progress, silent
@@ -19,14 +19,24 @@ from .tensor import Tensor
 def language_entries(model: LanguageModel) -> dict[str, Entry]:
     """`prefill` takes a whole prompt, and `with_past` one more token and the caches."""
 
-    def step(tokens: Tensor, *past: Tensor) -> Sequence[Tensor]:
-        cache = GrowingCache(model.attention, tokens.shape[0], past)
-        return [model.logits(model.hidden(tokens, cache)[-1:]), *cache.tensors]
+    layers, recurrent = model.attention, recurrent_layers(model.attention, model.hidden)
 
-    layers = model.attention
+    def step(tokens: Tensor, *past: Tensor) -> Sequence[Tensor]:
+        cache = GrowingCache(layers, tokens.shape[0], past[: 2 * len(layers)])
+        cache.carried.update(zip(recurrent, past[2 * len(layers) :], strict=False))
+        logits = model.logits(model.hidden(tokens, cache)[-1:])
+        return [logits, *cache.tensors, *(cache.carried[name] for name in recurrent)]
+
+    def names(prefix: str, meaning: str) -> dict[str, str]:
+        return GrowingCache.names(layers, prefix, meaning) | {
+            f"{prefix}.{name}": f"The recurrent values of {name}, {meaning}." for name in recurrent
+        }
+
     outputs = {"logits": "Scores of the token that follows the last one."}
-    outputs |= GrowingCache.names(layers, "present", "of every position so far")
-    past = GrowingCache.names(layers, "past", "as the last call gave them")
+    outputs |= names("present", "of every position so far")
+    past = names("past", "as the last call gave them")
+    past_types = GrowingCache.types(layers, Dim("past"))
+    past_types += [TensorType(spec.state_shape()) for spec in recurrent.values()]
     return {
         "prefill": Entry(
             trace(step, TensorType([Dim("tokens")], DType.I32)),
@@ -34,7 +44,7 @@ def language_entries(model: LanguageModel) -> dict[str, Entry]:
             outputs,
         ),
         "with_past": Entry(
-            trace(step, TensorType([1], DType.I32), *GrowingCache.types(layers, Dim("past"))),
+            trace(step, TensorType([1], DType.I32), *past_types),
             {"tokens": "The id at position `past`."} | past,
             outputs,
         ),

@@ -1,17 +1,18 @@
 """What a language model looks like to the rest of skdeploy, and the cache that it attends over."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 
-from . import ops
+from . import ops, recurrent
 from .evaluation import evaluate
 from .graph import trace
 from .ops import Rotation
 from .ops.attend import merge_heads, split_heads
+from .recurrent import ConvolutionSpec, DeltaSpec, Recurrence, RecurrentSpec
 from .shapes import Array, DType, Extent, TensorType
 from .tensor import Tensor
 
@@ -41,19 +42,24 @@ class AttentionSpec:
 
 @dataclass(frozen=True)
 class HeadNorm:
-    """An RMS norm over each head, before the rotation."""
+    """An RMS norm over each head. In attention it comes before the rotation."""
 
     weight: Tensor
     eps: float
 
 
 class KVCache(ABC):
-    """The keys and values of the `past` positions, as `tokens` new ones are added."""
+    """The keys and values of the `past` positions, as `tokens` new ones are added.
+
+    It also carries the state of recurrent layers, each under a name that the layer chooses.
+    """
 
     def __init__(self, layers: Sequence[AttentionSpec], past: Extent, tokens: Extent) -> None:
         self.layers = layers
         self.past = past
         self.positions = ops.arange(tokens) + past
+        self.carried: dict[str, Tensor] = {}
+        self.recurrent: dict[str, RecurrentSpec] = {}
 
     @abstractmethod
     def attend(
@@ -79,6 +85,30 @@ class KVCache(ABC):
     ) -> Tensor:
         """Attends over the cache of an earlier layer, to which this step has already added."""
         raise NotImplementedError
+
+    def convolve(self, name: str, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        """Convolves each channel of [tokens, channels] with its column of [taps, channels]."""
+        taps, channels = weight.shape.static()
+        spec = ConvolutionSpec(channels, taps)
+        return self.recur(name, spec, lambda tail, x: recurrent.convolve(tail, x, weight, bias), x)
+
+    def gated_delta(
+        self, name: str, spec: DeltaSpec, qkv: Tensor, decay: Tensor, beta: Tensor, norm: HeadNorm
+    ) -> Tensor:
+        """Applies the gated delta rule, then `norm`. `decay` and `beta` are [tokens, heads]."""
+
+        def rule(memory: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+            return recurrent.gated_delta(memory, spec, *inputs)
+
+        heads = self.recur(name, spec, rule, qkv, decay, beta)
+        return ops.rms_norm(heads, norm.weight, norm.eps).reshape(-1, spec.values_width)
+
+    def recur(self, name: str, spec: RecurrentSpec, layer: Recurrence, *inputs: Tensor) -> Tensor:
+        """Runs `layer` from the state of that name, which starts as zeros, and keeps the next."""
+        self.recurrent[name] = spec
+        state = self.carried.get(name, ops.constant(0).broadcast_to(spec.state_shape()))
+        result, self.carried[name] = layer(state, *inputs)
+        return result
 
 
 class LanguageModel(Protocol):
@@ -182,6 +212,15 @@ class GrowingCache(KVCache):
         keys, values = self.tensors[2 * layer : 2 * layer + 2]
         queries = to_heads(q, spec.head_dim, q_norm, rotation)
         return merge_heads(attend_causally(spec, queries, keys, values))
+
+
+def recurrent_layers(
+    attention: Sequence[AttentionSpec], hidden: Callable[..., Tensor], *context: TensorType
+) -> Mapping[str, RecurrentSpec]:
+    """Finds the recurrent state that `hidden(tokens, cache, *context)` asks its cache for."""
+    cache = GrowingCache(attention, 1)
+    trace(lambda ids, *rest: hidden(ids, cache, *rest), TensorType([1], DType.I32), *context)
+    return cache.recurrent
 
 
 def reference_logits(model: LanguageModel, ids: Sequence[int], *, start: int = 0) -> Array:

@@ -4,6 +4,7 @@ Each function takes the state before its tokens, and returns its result and the 
 Tokens lie along the first axis. Any axes between that and the last hold separate sequences.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from . import ops
@@ -21,9 +22,8 @@ class ConvolutionSpec:
     channels: int
     taps: int
 
-    @property
-    def state_shape(self) -> tuple[int, ...]:
-        return self.taps - 1, self.channels
+    def state_shape(self, *sequences: int) -> tuple[int, ...]:
+        return self.taps - 1, *sequences, self.channels
 
 
 @dataclass(frozen=True)
@@ -35,9 +35,8 @@ class DeltaSpec:
     key_dim: int
     value_dim: int
 
-    @property
-    def state_shape(self) -> tuple[int, ...]:
-        return self.heads, self.key_dim, self.value_dim
+    def state_shape(self, *sequences: int) -> tuple[int, ...]:
+        return *sequences, self.heads, self.key_dim, self.value_dim
 
     @property
     def keys_width(self) -> int:
@@ -49,6 +48,8 @@ class DeltaSpec:
 
 
 RecurrentSpec = ConvolutionSpec | DeltaSpec
+Recurrence = Callable[..., tuple[Tensor, Tensor]]
+"""Takes a state and a layer's inputs, and returns its result and its new state."""
 
 
 def convolve(tail: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -62,7 +63,7 @@ def convolve(tail: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> tu
 def gated_delta(
     memory: Tensor, spec: DeltaSpec, qkv: Tensor, decay: Tensor, beta: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Each head's matrix fades by `decay`, and moves by `beta` towards mapping the key to the value.
+    """A head's matrix fades by `decay`, and moves by `beta` towards mapping the key to the value.
 
     The result, [..., heads, value_dim], is what each head's matrix then maps its query to.
     """

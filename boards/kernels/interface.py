@@ -8,11 +8,15 @@ from ...export.language import AttentionSpec, HeadNorm
 from ...export.ops import Rotation
 from ...export.primitives import Parameter
 from ...export.quantize import WeightPlan
+from ...export.recurrent import ConvolutionSpec, DeltaSpec, RecurrentSpec
 from ...export.shapes import Extent, TensorType
 from ...export.tensor import Tensor
 
 PREFILL_CHUNK = 64
 """The most tokens that one step adds to the cache."""
+
+DRAFT_ROWS = 8
+"""The most tokens of a step that the runtime may take back: MOST_ROWS in engine/drafts.h."""
 
 Activation = Literal["silu", "gelu", "gelu_tanh"]
 
@@ -80,7 +84,7 @@ class CacheLayout:
     fixed_rows: int | None = None
     is_exact: bool = False
     """Whether drafts can be checked without changing a token: the set's kernels give a token the
-    same bits alone and in a chunk, and the last chunk's positions can be taken back."""
+    same bits alone and in a chunk, and a step of up to `DRAFT_ROWS` can be taken back."""
 
     def type(self, rows: Extent) -> TensorType:
         return TensorType([self.fixed_rows or rows, self.row_words])
@@ -103,6 +107,31 @@ class SelfAttention:
     def writes(self) -> bool:
         """Whether it has keys and values to add. If not, an earlier layer has added them."""
         return self.qkv.shape[1] != self.spec.heads * self.spec.head_dim
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """`KVCache.convolve`, over a `state` that holds `past` positions."""
+
+    spec: ConvolutionSpec
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    state: Tensor
+    past: Extent
+
+
+@dataclass(frozen=True)
+class DeltaAttention:
+    """`KVCache.gated_delta`, over a `state` that holds `past` positions."""
+
+    spec: DeltaSpec
+    qkv: Tensor
+    decay: Tensor
+    beta: Tensor
+    norm: HeadNorm
+    state: Tensor
+    past: Extent
 
 
 @dataclass(frozen=True)
@@ -141,6 +170,14 @@ class KernelSet(Protocol):
 
     def self_attention(self, op: SelfAttention) -> tuple[Tensor, Tensor]:
         """The [tokens, heads * head_dim] result, and the cache after the write."""
+
+    def recurrent_layout(self, spec: RecurrentSpec) -> CacheLayout: ...
+
+    def convolve(self, op: Convolution) -> tuple[Tensor, Tensor]:
+        """The result, and the state after it."""
+
+    def gated_delta(self, op: DeltaAttention) -> tuple[Tensor, Tensor]:
+        """The result, and the state after it."""
 
     def attention(self, op: Attention) -> Tensor | None: ...
 

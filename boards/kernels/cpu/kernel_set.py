@@ -8,6 +8,7 @@ from ....export.formats import BLOCK
 from ....export.language import AttentionSpec, HeadNorm
 from ....export.primitives import Parameter
 from ....export.quantize import WeightPlan
+from ....export.recurrent import DeltaSpec, RecurrentSpec
 from ....export.shapes import DType, Extent, TensorType
 from ....export.tensor import Tensor
 from ...profile import HOST, Profile
@@ -16,12 +17,15 @@ from ..interface import (
     Attention,
     CacheLayout,
     Columns,
+    Convolution,
+    DeltaAttention,
     KernelSet,
     Norm,
     Projection,
     SelfAttention,
 )
 from ..launch import Program
+from ..recurrent import launch_convolution, launch_delta, ring_layout
 from .attention import LARGEST_HEAD, Attend, MergeSummaries, Summarise
 from .formats import TILE, Format, Quantized, weight_format
 from .heads import HEAD_LANES, Heads
@@ -40,6 +44,7 @@ from .narrow_cache import NarrowCache, NarrowFormat
 from .packing import packed
 from .panels import PanelProduct, PrepareGroups
 from .project import MatrixProduct, MatrixVector
+from .recurrent import Convolve, GatedDelta
 from .rows import Embed, Greedy, Normalize, Prepare, Row
 from .shortlist import ChooseTiles, ScoreTiles
 
@@ -204,6 +209,18 @@ class CpuKernels:
         y = {"y": TensorType([1, heads * attend.queries.size])}
         merge = MergeSummaries(summaries, heads, window)
         return [*merge.launch({"summaries": made}, y, keys=keys), *written]
+
+    def recurrent_layout(self, spec: RecurrentSpec) -> CacheLayout:
+        if isinstance(spec, DeltaSpec):
+            return GatedDelta(spec).layout.cache_layout
+        return ring_layout(spec)
+
+    def convolve(self, op: Convolution) -> tuple[Tensor, Tensor]:
+        return launch_convolution(Convolve(op.spec), op)
+
+    def gated_delta(self, op: DeltaAttention) -> tuple[Tensor, Tensor]:
+        normalize = Normalize(Row(op.spec.value_dim, "rms", op.norm.eps))
+        return launch_delta(GatedDelta(op.spec), normalize, op)
 
     def attention(self, op: Attention) -> Tensor | None:
         size, tokens, length = op.head_dim, op.q.shape[0], op.k.shape[0]

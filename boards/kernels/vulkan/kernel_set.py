@@ -8,15 +8,28 @@ from ....export.language import AttentionSpec
 from ....export.primitives import Parameter
 from ....export.quantize import WeightPlan
 from ....export.quantize.shortlist import GROUP
+from ....export.recurrent import DeltaSpec, RecurrentSpec
 from ....export.shapes import DType, Extent, TensorType
 from ....export.tensor import Tensor
 from ...profile import Profile
-from ..interface import Attention, CacheLayout, Columns, KernelSet, Norm, Projection, SelfAttention
+from ..interface import (
+    Attention,
+    CacheLayout,
+    Columns,
+    Convolution,
+    DeltaAttention,
+    KernelSet,
+    Norm,
+    Projection,
+    SelfAttention,
+)
+from ..recurrent import launch_convolution, launch_delta, ring_layout
 from .attention import LARGEST_HEAD, Attend
 from .cache import Cache, WriteHeads
 from .formats import Format
 from .greedy import BestOfAll, BestOfRuns
 from .project import TILE_TOKENS, Embed, Encode, MatrixProduct, MatrixVector, Output
+from .recurrent import Convolve, GatedDelta
 from .rows import Input, Normalize, TakeRows
 from .shader import MOST_THREADS, MOST_WORKGROUPS, SHARED_BYTES, TEAM, Shader
 from .shortlist import ChooseGroups, RankGroups, ScoreGroups
@@ -169,6 +182,18 @@ class VulkanKernels:
         if not op.writes:
             return *write.launch(operands | {"cache": None}, {"q": q}, tokens=tokens), op.cache
         return write.launch(operands, {"q": q, "cache": None}, tokens=tokens, past=op.past)
+
+    def recurrent_layout(self, spec: RecurrentSpec) -> CacheLayout:
+        if isinstance(spec, DeltaSpec):
+            return GatedDelta(self.subgroup, spec).layout.cache_layout
+        return ring_layout(spec)
+
+    def convolve(self, op: Convolution) -> tuple[Tensor, Tensor]:
+        return launch_convolution(Convolve(self.subgroup, op.spec), op)
+
+    def gated_delta(self, op: DeltaAttention) -> tuple[Tensor, Tensor]:
+        normalize = Normalize(self.subgroup, Input(op.spec.value_dim, "rms", op.norm.eps))
+        return launch_delta(GatedDelta(self.subgroup, op.spec), normalize, op)
 
     def attention(self, op: Attention) -> Tensor | None:
         if op.head_dim > LARGEST_HEAD:

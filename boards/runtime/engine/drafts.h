@@ -7,7 +7,7 @@
 #include "base.h"
 
 enum {
-  MOST_ROWS = 8,       // in one step: the last token and its drafts
+  MOST_ROWS = 8,       // the last token and its drafts; recurrent state can take back no more
   LONGEST_MATCH = 12,  // Longer ones are trusted no more than this.
 };
 
