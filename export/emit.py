@@ -12,7 +12,8 @@ from . import primitives as p
 from .errors import TraceError
 from .graph import Composite, Graph, Scan, trace
 from .ops.basic import reshape_by_gather
-from .shapes import Array, Dim, DType, Extent, Quotient, Shape, TensorType, unbound_dim
+from .shapes import Array, Dim, DType, Extent, Product, Quotient, Shape, TensorType, unbound_dim
+from .tensor import Tensor, apply
 
 _SCALAR = TensorType((), DType.I32)
 _MOST_DECIMALS = 64
@@ -68,6 +69,12 @@ def literal(value: Array) -> str:
 
 def _i64_array(items: Sequence[int]) -> str:
     return f"array<i64: {joined(items)}>" if items else "array<i64>"
+
+
+def _dot_in_a_batch(op: p.Dot, a: Tensor, b: Tensor) -> Tensor:
+    """Without a batch axis, IREE flattens the operands with a `dynamic_reshape`, and fails."""
+    left, right = (tuple(axis + 1 for axis in axes) for axes in (op.left, op.right))
+    return apply(p.Dot(1, left, right), a[None], b[None])[0]
 
 
 class Emitter(ABC):
@@ -148,6 +155,9 @@ class Emitter(ABC):
             if isinstance(atom, Quotient):
                 fraction = [self.size(atom.dividend), self.size(atom.divisor)]
                 part = self.op("divide", fraction, _SCALAR)
+            elif isinstance(atom, Product):
+                factors = map(self.size, atom.factors)
+                part = reduce(lambda a, b: self.op("multiply", [a, b], _SCALAR), factors)
             elif Dim(atom) in self._axes:
                 part = self.size(Dim(atom))
             else:
@@ -254,6 +264,11 @@ class Emitter(ABC):
                 return self.shared(f"stablehlo.iota dim = 0 : {type_}", type_)
             case p.Iota(extent):
                 return self.op("dynamic_iota", [self.sizes([extent])], type_, ", dim = 0")
+            case p.Dot(0, left, _) if not static and any(
+                len(x.type.shape) > len(left) + 1 for x in operands
+            ):
+                batched = trace(partial(_dot_in_a_batch, op), *(x.type for x in operands))
+                return self.graph(batched, operands)[0]
             case p.Dot(batch, left, right):
                 leading = list(range(batch))
                 axes_ = f", batching_dims = {leading} x {leading}" if batch else ""

@@ -12,6 +12,7 @@ from .graph import Graph, parameters_of
 from .primitives import Parameter
 from .progress import Progress, silent
 from .quantize import WeightFormat, WeightPlan
+from .rewrites import WeightNames
 from .shapes import TensorType
 from .stablehlo import Entry, ModuleWriter, Policy
 from .stored import store_matrices
@@ -105,7 +106,8 @@ def _named(entries: Entries) -> dict[str, Entry]:
     named = entries if isinstance(entries, Mapping) else {"main": entries}
     if not named:
         raise SkdeployError("There is nothing to export. Give at least one traced function.")
-    return {name: Entry.of(entry) for name, entry in named.items()}
+    given, names = {name: Entry.of(entry) for name, entry in named.items()}, WeightNames()
+    return {name: replace(x, graph=names.made_distinct(x.graph)) for name, x in given.items()}
 
 
 def _describe(entries: Mapping[str, Entry], plan: WeightPlan, files: Exported) -> object:

@@ -218,21 +218,30 @@ def static_runs(shape: Shape) -> list[range]:
     return [range(edges[i] + 1, edges[i + 1]) for i in range(len(edges) - 1)]
 
 
+def keeps_dynamic_axes(source: Shape, target: Shape) -> bool:
+    """Whether a reshape only regroups the static axes around the dynamic ones."""
+
+    def outline(shape: Shape) -> list[Extent]:
+        volumes = [Shape(shape[axis] for axis in run).volume for run in static_runs(shape)]
+        return [*volumes, *(shape[axis] for axis in shape.dynamic_axes)]
+
+    return outline(source) == outline(target)
+
+
+def reshape_error(source: Shape, target: Sequence[Extent]) -> TraceError:
+    hint = " The sizes must agree at every dynamic extent. For pairs, first cut x[: n // 2 * 2]."
+    return TraceError(f"Cannot reshape {source} to {list(target)}.{hint * (not source.is_static)}")
+
+
 @dataclass(frozen=True)
 class Reshape(Primitive):
-    """Regroups static axes. Dynamic extents pass through, in order."""
+    """The same elements in the same order, in another shape."""
 
     shape: Shape
 
     def infer(self, *operands: TensorType) -> TensorType:
-        def outline(shape: Shape) -> list[Extent]:
-            volumes = [Shape(shape[axis] for axis in run).volume for run in static_runs(shape)]
-            return [*volumes, *(shape[axis] for axis in shape.dynamic_axes)]
-
-        source = operands[0].shape
-        if outline(source) != outline(self.shape):
-            hint = "" if source.is_static else " A dynamic extent can only pass through unchanged."
-            raise TraceError(f"Cannot reshape {source} to {self.shape}.{hint}")
+        if operands[0].shape.size != self.shape.size:
+            raise reshape_error(operands[0].shape, self.shape)
         return TensorType(self.shape, operands[0].dtype)
 
     def evaluate(self, size: Resolver, *operands: Array) -> Array:
