@@ -4,7 +4,7 @@ import os
 import selectors
 import signal
 import subprocess
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 
 from .base import CHUNK_BYTES, SESSION_VARIABLE, Process, Transport
@@ -12,16 +12,18 @@ from .base import CHUNK_BYTES, SESSION_VARIABLE, Process, Transport
 _SECONDS_TO_END = 2
 
 
-class LocalProcess(Process):
-    def __init__(self, command: str, environment: Mapping[str, str]) -> None:
+class ChildProcess(Process):
+    """A program on this computer. `environment` adds to our own."""
+
+    def __init__(self, words: Sequence[str], environment: Mapping[str, str] | None = None) -> None:
         # A session of its own keeps the terminal's Ctrl-C away: the caller decides what ends.
         self._child = subprocess.Popen(
-            ["sh", "-c", command],
+            words,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             bufsize=0,
-            env={**os.environ, **environment},
+            env={**os.environ, **(environment or {})},
             start_new_session=True,
         )
         assert self._child.stdin and self._child.stdout and self._child.stderr
@@ -55,6 +57,13 @@ class LocalProcess(Process):
         status = self._child.wait()
         return status if status >= 0 else 128 - status
 
+    @property
+    def is_running(self) -> bool:
+        return self._child.poll() is None
+
+    def kill(self) -> None:
+        self._child.kill()
+
     def close(self) -> None:
         for stream in (self._stdin, *self._outputs):
             stream.close()
@@ -70,4 +79,6 @@ class LocalTransport(Transport):
         super().__init__(name)
 
     def start(self, command: str) -> Process:
-        return LocalProcess(command, {**self.environment, SESSION_VARIABLE: self.token})
+        return ChildProcess(
+            ["sh", "-c", command], self.environment | {SESSION_VARIABLE: self.token}
+        )

@@ -1,18 +1,17 @@
 """Commands on a board, over SSH. The board needs `sh` and no SFTP."""
 
 import os
-import secrets
 import selectors
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from shlex import quote
 
 from ...export.errors import SkdeployError
-from .base import CHUNK_BYTES, SESSION_VARIABLE, Outcome, Process, Transport
+from .base import CHUNK_BYTES, LinkError, Outcome, Process, Transport
 from .link import LINK_FAILURES, Link
 from .login import PASSWORD_VARIABLE
+from .remote_shell import AfterMarker, Batches, as_line, loader
 from .ssh_config import resolve_route
 
 _POLL_SECONDS = 0.05
@@ -21,45 +20,15 @@ _PACKET = 1 << 15
 _KILLED = 128 + 9
 
 
-class _AfterMarker:
-    """Drops what a login banner or a shell profile prints before our command starts."""
-
-    def __init__(self, marker: bytes) -> None:
-        self._marker = marker
-        self.seen = False
-        self.noise = b""
-
-    def filter(self, data: bytes) -> bytes:
-        if self.seen:
-            return data
-        self.noise, marker, rest = (self.noise + data).partition(self._marker)
-        self.seen = bool(marker)
-        return rest
-
-
-def _as_line(command: str) -> bytes:
-    """Escapes a script for `printf %b`."""
-    return command.replace("\\", "\\\\").replace("\n", "\\n").encode() + b"\n"
-
-
 class SshProcess(Process):
     """A shell on a channel of its own, which runs the first line that it is sent."""
 
     def __init__(self, link: Link, token: str) -> None:
         self._sending = threading.Lock()
         self._link = link
-        marker = f"skdeploy-{token}"
-        self._stdout = _AfterMarker(f"{marker}\n".encode())
-        self._stderr = _AfterMarker(f"{marker}\n".encode())
-        # The command travels as the first line of stdin: dropbear limits a command's length, and
-        # the login shell may not quote as sh does. A line cut short by the link never runs.
-        # The loader is silent until then, as `Link.execute` needs.
-        loader = (
-            f"exec env {SESSION_VARIABLE}={token} sh -c 'IFS= read -r line || exit; "
-            f'echo {marker}; echo {marker} >&2; eval "$(printf %b "$line")"\''
-        )
+        self._stdout, self._stderr = AfterMarker(token), AfterMarker(token)
         try:
-            self._channel = link.execute(loader)
+            self._channel = link.execute(loader(token))
         except LINK_FAILURES as error:
             raise self._refused(str(error)) from error
 
@@ -136,7 +105,6 @@ class SshTransport(Transport):
         password = os.environ.get(PASSWORD_VARIABLE) if password is None else password
         self._link = Link(route, accept_host_key=accept_host_key, password=password)
         self._spare: Future[SshProcess] | None = None
-        self._unfinished: tuple[bytearray, bytes] | None = None
         # Opening a channel takes two round trips, so the next one is opened beside the guard's.
         with ThreadPoolExecutor(1) as opener:
             spare = opener.submit(SshProcess, self._link, self.token)
@@ -148,6 +116,7 @@ class SshTransport(Transport):
         self._spare = spare
         assert isinstance(self._guard, SshProcess)
         self._shell = self._guard
+        self._batches = Batches(self._shell, self._end_session)
         threading.Thread(target=self._beat, daemon=True).start()
 
     def start(self, command: str) -> Process:
@@ -157,7 +126,7 @@ class SshTransport(Transport):
                 process = spare.result()
             else:
                 process = SshProcess(self._link, self.token)
-            process.send(_as_line(command))
+            process.send(as_line(command))
             return process
 
     def close(self) -> None:
@@ -171,42 +140,11 @@ class SshTransport(Transport):
             self._link.close()
 
     def _run_all(self, commands: Sequence[str]) -> list[Outcome]:
-        """Has the guard run them, which takes one round trip where a new channel would take three.
+        return self._batches.run(commands)
 
-        It prints a marker after each command's output, and another after its status and errors.
-        """
-        self._read_answer()  # One that was interrupted would mix its output with ours.
-        marker = f"<{secrets.token_hex(12)}>"
-        each = (
-            """each() { said=$(printf %s "$1" | sh -c 'eval "$(cat)"' 2>&1 >&3 3>&-); """
-            f'printf "{marker}%s %s{marker}" "$?" "$said"; }} 3>&1'
-        )
-        lines = [
-            each,
-            *(f"each {quote(command)}" for command in commands),
-            f"echo '{marker}{marker}.'",
-        ]
-        self._shell.send(_as_line("\n".join(lines)))
-        self._unfinished = (bytearray(), f"{marker}{marker}.\n".encode())
-        parts = self._read_answer().split(marker.encode())
-        endings = (part.partition(b" ") for part in parts[1::2])
-        return [
-            Outcome(int(status), printed, errors)
-            for _, printed, (status, _, errors) in zip(commands, parts[::2], endings, strict=False)
-        ]
-
-    def _read_answer(self) -> bytes:
-        if self._unfinished is None:
-            return b""
-        answer, ending = self._unfinished
-        for printed, _ in self._shell.output():
-            answer += printed
-            if answer.endswith(ending):
-                self._unfinished = None
-                return bytes(answer)
-        self._shell.wait()
+    def _end_session(self) -> LinkError:
         self._link.cut("the board ended the session")
-        raise self._link.lost()
+        return self._link.lost()
 
     def _beat(self) -> None:
         while self._shell.send(b"\n"):
@@ -216,4 +154,4 @@ class SshTransport(Transport):
             if self._turn.acquire(blocking=False):
                 self._shell.discard_errors()
                 self._turn.release()
-        self._link.cut("the board ended the session")
+        self._end_session()
