@@ -1,28 +1,44 @@
 # Runs "$@" in $folder until it ends or our stdin closes. Without a pty, nothing else stops it.
-# Given: $pipe, a free path; $sample, the seconds between readings of peak memory, or nothing;
+# Given: $note, a free path; $sample, the seconds between readings of peak memory, or nothing;
 # and $cache, the folder for what runs keep.
 #
-# The runner opens /dev/stdin by name, which the SSH server's own pipe may not permit, so stdin
-# is passed on through a pipe of ours.
+# The runner opens its stdin by name, which the server's own pipe or socket may not permit, so
+# stdin is passed on through a pipe of ours. That has no name, because Android forbids making one.
+note=${note:-$pipe}
 ulimit -c 0 2>/dev/null
 # IREE's waiting thread preempts the worker that wakes it, then spins. Batch threads never preempt.
 chrt -b -p 0 $$ >/dev/null 2>&1
 export SKD_CACHE_DIR="$cache"
-cd "$folder" && mkfifo "$pipe" || exit
-exec 3<&0
-"$@" <"$pipe" 3<&- &
-runner=$!
-{ cat <&3 >"$pipe"; kill -9 $runner; } >/dev/null 2>&1 &
-watcher=$!
-if [ -n "$sample" ]; then
-    # No pause at first, or a short run could end unseen.
-    readings=0
-    while grep VmHWM /proc/$runner/status; do
-        [ $((readings += 1)) -lt 100 ] || sleep "$sample" || sleep 1
-    done 2>/dev/null &
-fi
-wait $runner
+cd "$folder" || exit
+
+feed() {
+    sh -c 'echo $$; exec cat'
+    read -r runner <"$note" || { sleep 1; read -r runner <"$note"; }
+    kill -9 $runner
+}
+
+run() {
+    read -r feeder
+    exec 3<&0
+    "$@" <&3 3<&- &
+    runner=$!
+    exec </dev/null 3<&-
+    echo $runner >"$note" || kill -9 $runner
+    if [ -n "$sample" ]; then
+        # No pause at first, or a short run could end unseen.
+        readings=0
+        while grep VmHWM /proc/$runner/status; do
+            [ $((readings += 1)) -lt 100 ] || sleep "$sample" || sleep 1
+        done 2>/dev/null &
+    fi
+    wait $runner
+    status=$?
+    echo >"$note"
+    kill -9 $feeder 2>/dev/null
+    return $status
+}
+
+feed 2>/dev/null | run "$@"
 status=$?
-kill $watcher 2>/dev/null
-rm -f "$pipe"
+rm -f "$note"
 exit $status
