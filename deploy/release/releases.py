@@ -164,6 +164,7 @@ class Store:
         text = index.model_dump_json(indent=1)
         checksum = hashlib.sha256(text.encode()).hexdigest()
         answer = self._ask(
+            ["flush_folders"],
             *([["install_program", program.path, program.sha256, PROGRAM]] if program else []),
             ["put", f"./{INDEX}", text],
             ["commit", f"./{INDEX}", checksum, "644"],

@@ -27,13 +27,13 @@ inspect() {
 # The marker is made first, so that even a partial upload is known to be ours.
 prepare() { mkdir -p "${1%/*}" && touch "$1.skdeploy" && backdate "$1.skdeploy"; }
 
-# put PATH TEXT: upload a small file within a command.
-put() { printf %s "$2" >"$1.part" || { rm -f "$1.part"; exit 1; }; }
+# put PATH TEXT: upload a small file within a command. BusyBox's printf would not say why it fails.
+put() { printf %s "$2" | cat >"$1.part" || { rm -f "$1.part"; exit 1; }; }
 
 # A board may have no sync, and some file systems cannot flush a folder. Other failures lose data.
 flush() {
     type sync >/dev/null 2>&1 || return 0
-    said=$(LC_ALL=C sync "$1" 2>&1) && return
+    said=$(LC_ALL=C sync "$@" 2>&1) && return
     case $said in *"Invalid argument"* | *"ot supported"*) return 0 ;; esac
     printf 'its storage could not save %s: %s\n' "${1##*/}" "$said" >&2
     return 1
@@ -45,11 +45,19 @@ commit() {
         chmod "$3" "$1.part" 2>/dev/null
         backdate "$1.part"
         flush "$1.part" || { rm -f "$1.part"; exit 1; }
-        mv -f "$1.part" "$1" && flush "${1%/*}" || exit
+        mv -f "$1.part" "$1" || exit
+        case $1 in ./*) flush . || exit ;; esac
         echo ok
     else
         rm -f "$1.part"
     fi
+}
+
+# Saves the names of the stored files, those too that a failed push renamed.
+flush_folders() {
+    set --
+    for marker in files/*/*.skdeploy; do [ -e "$marker" ] && set -- "$@" "${marker%/*}"; done
+    [ $# = 0 ] || flush files "$@" || exit
 }
 
 # install_program PATH HASH NAME: keep a copy of a stored program as NAME, unless NAME is not ours.
@@ -66,7 +74,8 @@ install_program() {
 stored() { for marker in files/*/*.skdeploy; do printf '%s\n' "${marker%.skdeploy}"; done; }
 
 discard() {
-    rm -f "$1" "$1.part" "$1.skdeploy"
+    # The marker goes last, so that a later push finds what this one leaves.
+    rm -f "$1" "$1.part" && rm -f "$1.skdeploy" || exit
     rmdir "${1%/*}" 2>/dev/null || true
 }
 
