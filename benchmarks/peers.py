@@ -1,7 +1,11 @@
 """The peers, each in a process of its own that keeps its model loaded.
 
-They live in this environment, or in the one that SKDEPLOY_PEER names. docs/performance.md says what
-to install.
+They live in this environment, or in the one that SKDEPLOY_PEER names. llama.cpp is a native build:
+
+    pip install gguf
+    python3 -m venv peers && export SKDEPLOY_PEER=$PWD/peers
+    peers/bin/pip install torch transformers onnx onnx-ir onnxruntime-genai ik-llama-cpp-python
+    peers/bin/pip install --no-binary llama-cpp-python llama-cpp-python==0.3.38
 """
 
 import atexit
