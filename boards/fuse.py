@@ -10,8 +10,8 @@ from ..export import primitives as p
 from ..export.graph import Graph, Rewritten, attributes_of, is_composite, rewrite
 from ..export.ops import attend, layers
 from ..export.quantize import WeightPlan
+from ..export.rewrites import as_matrix
 from ..export.shapes import Array, DType
-from ..export.stored import as_matrix
 from ..export.tensor import Node, Tensor, apply
 from .kernels.interface import Activation, Attention, KernelSet, Norm, Projection
 

@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import reduce
+from operator import mul
 
 from ..export import primitives as p
 from ..export.emit import Emitter, Named, check_entry_name, joined, quote
 from ..export.graph import Graph, Scan, parameters_of
 from ..export.quantize import WeightPlan
-from ..export.shapes import Dim, DType, Extent, Quotient, Shape, TensorType, unbound_dim
+from ..export.rewrites import WeightNames, as_built
+from ..export.shapes import Dim, DType, Extent, Product, Quotient, Shape, TensorType, unbound_dim
 from ..export.stored import store_matrices
 from .cache import WriteRows
 from .dispatch import Dispatch, InPlace
@@ -22,6 +25,9 @@ PARAMETER_SCOPE = "model"
 # IREE loses track of which device holds a tensor that a loop carries, and would copy the whole
 # cache "to" the device on every step. It drops that copy once told that the two share memory.
 _TOPOLOGY = "#hal.device.topology<links = [(@__device_0 -> @__device_0 = {unified_memory = true})]>"
+
+# IREE would inline a weight whose values are all equal, and then fail to schedule it in a loop.
+_NEVER_INLINED = "<inlining_policy = #util.inline.never>"
 
 
 @dataclass(frozen=True)
@@ -42,16 +48,18 @@ class Module:
         """Each function's signature."""
         self.parameters: dict[str, p.Parameter] = {}
         self.executables: dict[str, str] = {}
-        self._graphs: list[Graph] = []
+        self.graphs: list[Graph] = []
+        self._names = WeightNames()
         self._functions: list[str] = []
 
     def prepare(self, graph: Graph) -> Graph:
         """`graph` with the board's kernels and stored weights, ready for `call`."""
+        graph = as_built(self._names.made_distinct(graph))
         if self.kernels:
             graph = use_kernels(graph, self.kernels, self.plan)
         graph = store_matrices(graph, self.plan, max_bytes=self.max_binding_bytes)
-        self._graphs.append(graph)
-        self.parameters = parameters_of(self._graphs)
+        self.graphs.append(graph)
+        self.parameters = parameters_of(self.graphs)
         return graph
 
     def call(
@@ -93,7 +101,7 @@ class Module:
 
     def text(self) -> str:
         weights = [
-            f"util.global private {_global(name)} = "
+            f"util.global private {_global(name)} {_NEVER_INLINED} = "
             f'#flow.parameter.named<"{PARAMETER_SCOPE}"::{quote(name)}> : {parameter.type}'
             for name, parameter in self.parameters.items()
         ]
@@ -148,6 +156,8 @@ class _BoardEmitter(Emitter):
             for atom, count in extent.terms:
                 if isinstance(atom, Quotient):
                     total += self.index(atom.dividend) // atom.divisor * count
+                elif isinstance(atom, Product):
+                    total += reduce(mul, map(self.index, atom.factors)) * count
                 elif Dim(atom) in self._dims:
                     total += self._dims[Dim(atom)] * count
                 else:
@@ -183,6 +193,9 @@ class _BoardEmitter(Emitter):
 
     def dynamic_reshape(self, x: Named, type_: TensorType) -> Named:
         source = x.type.shape
+        if not p.keeps_dynamic_axes(source, type_.shape):
+            before, after = (self.on_device(Named(x.name, each)).sized for each in (x.type, type_))
+            return self.write(f"flow.tensor.reshape {x} : {before} -> {after}", type_)
         groups, regrouped = _collapsed_groups(source), _collapsed_groups(type_.shape)
         if len(groups) < len(source):
             extents = [Shape(source[axis] for axis in group) for group in groups]

@@ -12,13 +12,9 @@ from .formats import FORMATS, StoredFormat
 from .graph import Graph, Rewritten, is_composite, rewrite
 from .ops.layers import EMBED, LINEAR
 from .quantize import BLOCK, Blocks, WeightPlan
+from .rewrites import as_matrix, with_linear_layers
 from .shapes import Array, DType
 from .tensor import Node, Tensor, apply, elementwise
-
-
-def as_matrix(tensor: Tensor) -> p.Parameter | None:
-    """The weight that `tensor` is, if it is one that a weight format applies to."""
-    return tensor.parameter if tensor.ndim == 2 and tensor.dtype == DType.F32 else None
 
 
 def store_matrices(graph: Graph, plan: WeightPlan, *, max_bytes: int | None = None) -> Graph:
@@ -43,7 +39,7 @@ def store_matrices(graph: Graph, plan: WeightPlan, *, max_bytes: int | None = No
         product = ops.concatenate([shard.linear(x) for shard in shards], -1)
         return [product + bias[0] if bias else product]
 
-    return rewrite(graph, rule)
+    return rewrite(graph if plan.format == "f32" else with_linear_layers(graph), rule)
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import math
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -18,7 +17,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from . import primitives as p
 from .errors import TraceError
 from .primitives import Parameter, Primitive
-from .shapes import Array, Dim, DType, Extent, Shape, TensorType
+from .shapes import Array, Dim, DType, Extent, Shape, TensorType, divide_exactly
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -313,13 +312,12 @@ def _true_divide(a: Operand, b: Operand) -> Tensor:
 
 
 def _infer_extent(source: Shape, target: Sequence[Extent]) -> Extent:
-    missing = [e for e in Counter(source) - Counter(target) if isinstance(e, Dim)]
-    have, given = (
-        math.prod(e for e in shape if isinstance(e, int) and e != -1) for shape in (source, target)
-    )
-    if target.count(-1) > 1 or not given:
-        raise TraceError(f"Cannot reshape {source} to {list(target)}.")
-    return missing[0] if missing else have // given
+    have, given = Counter(source), Counter(e for e in target if e != -1)
+    sizes = (Shape(rest.elements()).size for rest in (have - given, given - have))
+    extent = divide_exactly(*sizes) if target.count(-1) == 1 and 0 not in given else None
+    if extent is None:
+        raise p.reshape_error(source, target)
+    return extent
 
 
 def _spell_out(key: tuple[Index, ...], shape: Shape) -> list[int | slice | None]:

@@ -9,6 +9,7 @@ from ...boards.profile import Profile
 from ...export.errors import SkdeployError
 from ...export.formats import FORMATS, StoredFormat
 from ...export.graph import Graph, parameters_of
+from ...export.rewrites import WeightNames, as_built
 from .bundle import Manifest, Weights
 from .reference import matrices_of
 from .staging import Recipe
@@ -27,6 +28,8 @@ def check_graphs_fit(
     graphs: Sequence[Graph], recipe: Recipe, *, positions: int = 0, cache_values: int = 0
 ) -> None:
     """Judge by shapes alone. `cache_values` counts the numbers in a KV cache of `positions`."""
+    names = WeightNames()
+    graphs = [as_built(names.made_distinct(graph)) for graph in graphs]
     matrices = matrices_of(graphs)
     converted = sum(math.prod(weight.shape) for weight in matrices.values())
     kept = sum(p.type.nbytes for name, p in parameters_of(graphs).items() if name not in matrices)

@@ -13,6 +13,7 @@ from ...export.ops.layers import EMBED, LINEAR
 from ...export.primitives import Parameter
 from ...export.quantize import Blocks, WeightPlan
 from ...export.quantize.blocks import round_to_blocks
+from ...export.rewrites import WeightNames, as_built
 from ...export.shapes import Array
 from ...export.tensor import Node, Tensor, apply
 from .known import relative_error
@@ -40,7 +41,7 @@ def known_answer(
     Integer kernels also round their activations, and models differ in how much that disturbs
     them. So the tolerance comes from a second run that rounds activations in the same way.
     """
-    rounded = _with_rounded_weights(graph, plan)
+    rounded = _with_rounded_weights(as_built(WeightNames().made_distinct(graph)), plan)
     outputs = list(map(adjust, evaluate(rounded, *inputs)))
     if not plan.is_quantised:
         return Answer(outputs, FLOAT_TOLERANCE)

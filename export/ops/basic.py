@@ -208,11 +208,31 @@ def take(x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
     return _gather(x, spread * constant(np.arange(count) == axis, DType.I32), moving)
 
 
+def _coordinates(source: Shape, target: Shape) -> Tensor:
+    """Returns where each element of `target` lies in `source`, as i32[*target, len(source)]."""
+    shape = Shape((*target, len(source)) if len(source) > 1 else target)
+    offsets = axis_indices(shape, 0)
+    for axis in range(1, len(target)):
+        offsets = offsets * target[axis] + axis_indices(shape, axis)
+    if len(source) == 1:
+        return offsets
+
+    def vector(extents: Sequence[Extent]) -> Tensor:
+        units = np.eye(len(extents), dtype=np.int32)
+        first, *rest = (size(extent) * unit for extent, unit in zip(extents, units, strict=True))
+        return sum(rest, first)
+
+    strides = vector([Shape(source[axis + 1 :]).size for axis in range(len(source))])
+    return elementwise("remainder", elementwise("divide", offsets, strides), vector(source))
+
+
 def reshape_by_gather(x: Tensor, shape: Shape) -> Tensor:
     """A reshape of a dynamic tensor, without the `dynamic_reshape` that IREE does not lower."""
     source, target = x.shape, shape
     while isinstance(source[-1], int) and source[-1] == target[-1]:
         source, target = Shape(source[:-1]), Shape(target[:-1])
+    if len(source) == 1 or not p.keeps_dynamic_axes(source, target):
+        return apply(p.Gather(len(source)), x, _coordinates(source, target))
     # The static axes alone are an ordinary reshape, which a table of coordinates describes.
     extents = Shape(1 if isinstance(extent, Dim) else extent for extent in source)
     strides = [Shape(extents[axis + 1 :]).volume for axis in range(len(extents))]

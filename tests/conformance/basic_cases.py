@@ -108,6 +108,19 @@ REDUCTIONS = [
 MOVEMENT = [
     Case("reshape", lambda x: x.reshape(x.shape[0], 3, -1) * 2, None, floats("n", 12)),
     Case("reshape_merge", lambda x: x.reshape(6, -1) * 2, None, floats(2, 3, "n")),
+    Case(
+        "reshape_across_extents",
+        lambda x, y: [x.reshape(-1, 4), x.reshape(2, -1, x.shape[0]) * 2, y.reshape(-1) + 1],
+        None,
+        floats("n", "m", 4),
+        floats(3, "m"),
+    ),
+    Case(
+        "matmul_of_dynamic_stacks",
+        lambda x, y, row: [x @ y, row @ x],
+        None,
+        *(floats("n", 3, "m"), floats("m", 2), floats(3)),
+    ),
     Case("reshape_static", lambda x: x.reshape(-1, 4).transpose() + 1, None, floats(2, 3, 4)),
     Case("transpose", lambda x: x.transpose(2, 0, 1), None, floats(2, "n", 3)),
     Case("slices", lambda x: [x[-1], x[1:, None, ::2], x[::2, 3], x[:]], None, floats("n", 5)),

@@ -1,5 +1,6 @@
 """Shapes, dynamic dimensions, and what the tracer refuses."""
 
+import re
 import subprocess
 import sys
 import tracemalloc
@@ -94,7 +95,7 @@ def heads(count):
 @pytest.mark.parametrize(
     ("function", "inputs", "message"),
     [
-        (lambda x: x.reshape(-1), [TensorType([N, 2])], "can only pass through"),
+        (lambda x: x.reshape(-1, 2), [TensorType([N, 3])], "agree at every dynamic extent"),
         (lambda a, b: a + b, [TensorType([N]), TensorType([Dim("m")])], "do not broadcast"),
         (lambda a, b: a + b, [TensorType([2]), TensorType([2], DType.I32)], "types differ"),
         (lambda x: x if x > 0 else -x, [TensorType([])], "use ops.where"),
@@ -121,7 +122,7 @@ def heads(count):
         (sum, [TensorType([N])], "must be static"),
         (lambda x: x if N > 1 else -x, [TensorType([N])], "known only at run time"),
         (lambda x: x * N**-0.5, [TensorType([N])], "ops.size"),
-        (lambda x: x.reshape(N * N), [TensorType([N, N])], "cannot be multiplied"),
+        (lambda x: x.reshape(N * N), [TensorType([N, 2])], "Cannot reshape"),
         (lambda x: ops.windows(x, 3), [TensorType([2, 1])], "longer than the 2 rows"),
         (lambda x: ops.conv1d(x, x, padding="same"), [TensorType([2, 2, 2])], "is a count"),
         (lambda at: ops.rotation(at, [1, 2]), [TensorType([1, 2], DType.I32)], r"\[tokens\]"),
@@ -140,10 +141,10 @@ def test_refusals_name_the_cause(function, inputs, message):
         trace(function, *inputs)
 
 
-def test_one_name_cannot_stand_for_two_weights():
+def test_two_weights_of_one_name_are_both_kept():
     first, second = (weight("w", np.full(2, value, np.float32)) for value in (1, 2))
-    with pytest.raises(TraceError, match="Two different weights are named 'w'"):
-        to_stablehlo(trace(lambda x: x * first + second, TensorType([2])))
+    text = to_stablehlo(trace(lambda x: x * first + second, TensorType([2])))
+    assert re.search(r'(?s)private @"w\..*?\[1\.0.*private @"w#2\..*?\[2\.0', text)
 
 
 def test_extents_numpy_scalars_and_rows_mix_with_tensors():
