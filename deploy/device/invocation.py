@@ -53,9 +53,9 @@ class Invocation(Closing):
         self._partial_line = b""
         self._messages: deque[str] = deque(maxlen=_KEPT_MESSAGES)
         self._closed = False
-        pipe = f"{transport.session.scratch_dir}/stdin.{secrets.token_hex(6)}"
+        note = f"{transport.session.scratch_dir}/runner.{secrets.token_hex(6)}"
         sample = _SAMPLE_SECONDS if measure_memory else ""
-        watched = script("invoke", folder=folder, pipe=pipe, sample=sample, cache=cache_dir)
+        watched = script("invoke", folder=folder, note=note, sample=sample, cache=cache_dir)
         self._process = transport.start(f"set -- {transport.program_line(command)}\n{watched}")
 
     def send(self, data: bytes) -> None:

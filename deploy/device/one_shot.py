@@ -80,4 +80,4 @@ class OneShot:
 
 
 def _from_stdin(words: bytes) -> str:
-    return f"{len(words) // 4}xi32=@/dev/stdin"
+    return f"{len(words) // 4}xi32=@/proc/self/fd/0"  # Android 9 has no /dev/stdin.
