@@ -4,7 +4,6 @@
 #
 # The runner opens its stdin by name, which the server's own pipe or socket may not permit, so
 # stdin is passed on through a pipe of ours. That has no name, because Android forbids making one.
-note=${note:-$pipe}
 ulimit -c 0 2>/dev/null
 # IREE's waiting thread preempts the worker that wakes it, then spins. Batch threads never preempt.
 chrt -b -p 0 $$ >/dev/null 2>&1
