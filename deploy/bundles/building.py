@@ -15,10 +15,12 @@ from ...boards.compile import compile_graphs, compile_language_model
 from ...boards.profile import HOST, Profile, load_profile
 from ...boards.target import check_target
 from ...export.checkpoint import Checkpoint
+from ...export.checkpoint.files import TOKENIZER
 from ...export.errors import SkdeployError
 from ...export.graph import Graph
 from ...export.language import LanguageModel
 from ...export.models import load_model
+from ...export.opening import open_supported
 from ...export.progress import Progress, silent
 from ...export.quantize import WeightPlan
 from ...export.shapes import Array
@@ -42,6 +44,9 @@ def build(
     model: str | Path = DEFAULT_MODEL,
     board: Board = HOST,
     *,
+    revision: str | None = None,
+    subfolder: str | None = None,
+    base: str | Path | None = None,
     weights: Weights = "q8",
     external_weights: bool = False,
     kernels: bool = True,
@@ -52,6 +57,9 @@ def build(
 ) -> Bundle:
     """Build a checkpoint, given as a folder or a Hugging Face id, for a board.
 
+    `revision` is a branch, tag or commit on the Hub, and `subfolder` a folder within the model.
+    A LoRA adapter is merged into the base that it names, or else into `base`.
+
     `context` caps a language model's positions. By default it is the model's own limit or, on a
     GPU, the longest that can be bound. The manifest's `max_positions` gives the result.
     `exact_head` leaves out the two-stage output head that quantised weights may otherwise get.
@@ -61,15 +69,18 @@ def build(
     """
     recipe = _recipe(board, weights, external_weights, kernels, context)
     recipe = replace(recipe, exact_head=bool(exact_head))
-    progress(f"Reading {model}", 0, 0)
-    checkpoint = Checkpoint.open(model, progress=progress)
-    fingerprint = checkpoint.fingerprint()
+    checkpoint = open_supported(model, revision, subfolder, base, progress)
     origin = {
         "model": checkpoint.name,
         "model_type": checkpoint.model_type,
-        "source": str(checkpoint.folder if Path(model).expanduser().is_dir() else model),
-        "fingerprint": fingerprint,
+        "source": checkpoint.source.name,
+        "subfolder": checkpoint.source.subfolder,
+        "revision": revision or "",
+        "commit": checkpoint.source.commit,
+        "fingerprint": checkpoint.fingerprint(),
     }
+    if checkpoint.base:
+        origin |= {"base": checkpoint.base.name, "base_commit": checkpoint.base.commit}
     key = hashlib.sha256(repr((origin, recipe, _toolchain())).encode()).hexdigest()
     with suppress(SkdeployError):
         if read_manifest(Path(output).expanduser()).build_key == key:
@@ -184,11 +195,21 @@ def _assemble_checkpoint(
     if is_speech(checkpoint):
         from .speech import assemble
 
+        _check_tokenizer(checkpoint, folder)
         return assemble(checkpoint, recipe, folder, progress)
     model = load_model(checkpoint)
     _check_model_fits(model, recipe)
     plan = plan_language_model(model, checkpoint, recipe, progress)
     return _assemble_language(model, plan, checkpoint.stop_ids, recipe, folder, progress)
+
+
+def _check_tokenizer(checkpoint: Checkpoint, folder: Path) -> None:
+    """Speech is of no use without one, so a fault in it should not wait for the first run."""
+    try:
+        Tokenizer(folder)
+    except SkdeployError as error:
+        original = checkpoint.file(TOKENIZER).parent
+        raise SkdeployError(str(error).replace(str(folder), str(original))) from error
 
 
 def _check_model_fits(model: LanguageModel, recipe: Recipe) -> None:

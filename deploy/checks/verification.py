@@ -83,6 +83,7 @@ def verify(
     prompts: Sequence[str] = (),
     *,
     model: str | Path | LanguageModel | None = None,
+    base: str | Path | None = None,
     steps: int = STEPS,
     raw: bool = False,
     system: str | None = None,
@@ -93,7 +94,8 @@ def verify(
     """Compare the logits of up to `steps` steps after each prompt.
 
     For a speech bundle the prompts are audio files. `model` is the checkpoint, if it has moved,
-    or the model that went into `build_language_model`.
+    or the model that went into `build_language_model`. `base` is an adapter's, if that has moved.
+    From the Hub come the commits that were built, wherever their branches are now.
     """
     manifest = deployment.bundle.manifest
     if manifest.kind == "function":
@@ -106,13 +108,13 @@ def verify(
     if manifest.kind == "speech" and isinstance(model, str | Path | None):
         from .speech import compare
 
-        checkpoint = _checkpoint(manifest, model, progress)
+        checkpoint = _checkpoint(manifest, model, base, progress)
         runs = compare(
             deployment, checkpoint, prompts, steps=steps, threads=threads, progress=progress
         )
         return judge([compare_logits(*run) for run in runs], manifest.weights)
     if isinstance(model, str | Path | None):
-        model = load_model(_checkpoint(manifest, model, progress))
+        model = load_model(_checkpoint(manifest, model, base, progress))
     prompter = Prompter(deployment.bundle.folder)
     refuse_if_rebuilt(deployment.bundle.folder, deployment.bundle.id)
     encode = partial(prompter.ids, system=system, tools=check_tools(tools), raw=raw)
@@ -180,24 +182,36 @@ def _thresholds(weights: Weights, steps: int) -> Thresholds:
     return Thresholds(round(1 - slack * (1 - limits.cosine), 5), 0, round(slack * limits.kl, 5))
 
 
-def _checkpoint(manifest: Manifest, model: str | Path | None, progress: Progress) -> Checkpoint:
+def _checkpoint(
+    manifest: Manifest, model: str | Path | None, base: str | Path | None, progress: Progress
+) -> Checkpoint:
     source = model or manifest.source
     if not source:
         raise SkdeployError(
             "This bundle was not built from a checkpoint. Call verify(deployment, model=...) "
             "from Python, with the model that went into it."
         )
+    base, given = base or manifest.base or None, Path(source).expanduser()
+    advice = "name it with --model" + (", and its base with --base." if base else ".")
+    is_the_subfolder = given.is_dir() and not (given / manifest.subfolder).is_dir()
     try:
-        checkpoint = Checkpoint.open(source, progress=progress)
+        checkpoint = Checkpoint.open(
+            source,
+            revision=manifest.commit or None if source == manifest.source else None,
+            subfolder=None if is_the_subfolder else manifest.subfolder,
+            base=base,
+            base_revision=manifest.base_commit or None if base == manifest.base else None,
+            progress=progress,
+        )
     except SkdeployError as error:
         raise SkdeployError(
-            f"{error}\nThe reference needs the bundle's checkpoint. If it has moved, give --model."
+            f"{error}\nThe reference needs the bundle's checkpoint. If it has moved, {advice}"
         ) from error
     unread = "" if PROCESSOR_TEMPLATE in manifest.files else PROCESSOR_TEMPLATE  # by older builds
     if checkpoint.fingerprint(without=unread) != manifest.fingerprint:
         raise SkdeployError(
             f"{source} is not the checkpoint that the bundle was built from, or has changed since. "
-            "Build again, or name the original with --model."
+            f"Build again, or find the original and {advice}"
         )
     return checkpoint
 

@@ -14,15 +14,20 @@ from .settings import (
     build_output,
     load_settings,
 )
+from .sources import BaseOption, RevisionOption, SubfolderOption
 
 
 def command(
     model: Annotated[
         str | None,
         typer.Argument(
-            metavar="[MODEL]", help=f"A folder or a Hugging Face id. Default: {DEFAULT_MODEL}."
+            metavar="[MODEL]",
+            help=f"A folder or Hub id, of a model or a LoRA adapter. Default: {DEFAULT_MODEL}.",
         ),
     ] = None,
+    revision: RevisionOption = None,
+    subfolder: SubfolderOption = None,
+    base: BaseOption = None,
     board: Annotated[
         str | None,
         typer.Option(metavar="NAME|FILE", help="A profile; see `skdeploy boards`. Default: host."),
@@ -64,6 +69,9 @@ def command(
     """Compile a model for a board, into a bundle."""
     settings = load_settings(
         model=model,
+        revision=revision,
+        subfolder=subfolder,
+        base=base,
         board=board,
         weights=weights,
         external_weights=external_weights,
@@ -100,6 +108,9 @@ def _build(settings: Settings) -> Bundle:
         bundle = build(
             settings.model,
             profile,
+            revision=settings.revision,
+            subfolder=settings.subfolder,
+            base=settings.base,
             weights=settings.weights,
             external_weights=settings.external_weights,
             kernels=settings.kernels,
@@ -109,7 +120,13 @@ def _build(settings: Settings) -> Bundle:
             progress=progress,
         )
     try_to_remember(
-        model=settings.model, board=settings.board, weights=settings.weights, bundle=settings.bundle
+        model=settings.model,
+        revision=settings.revision,
+        subfolder=settings.subfolder,
+        base=settings.base,
+        board=settings.board,
+        weights=settings.weights,
+        bundle=settings.bundle,
     )
     manifest = bundle.manifest
     own_limit = manifest.details.get("model_positions", manifest.max_positions)

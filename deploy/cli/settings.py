@@ -2,7 +2,7 @@
 
 import json
 import os
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, ConfigDict, Field, StrictBool
@@ -17,6 +17,8 @@ SETTINGS_FILE = Path("skdeploy.toml")
 STATE_FILE = Path(".skdeploy/state.json")
 LOCAL = "local"
 STATE_VERSION = 1
+_WHICH_CHECKPOINT = ("revision", "subfolder", "base")
+"""These keys belong to the model that they were given with."""
 
 
 File = Annotated[Path, AfterValidator(Path.expanduser)]
@@ -28,6 +30,9 @@ class Settings(Preferences):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     model: Text = DEFAULT_MODEL
+    revision: Text | None = None
+    subfolder: Text | None = None
+    base: Text | None = None
     board: Text = HOST
     weights: Weights = "q8"
     external_weights: StrictBool = False
@@ -56,8 +61,13 @@ class Settings(Preferences):
 
 def load_settings(**flags: Any) -> Settings:
     """The working folder's settings. A flag that is None was not given."""
-    chosen = _read_file() | {key: value for key, value in flags.items() if value is not None}
-    last = _read_state()
+    saved, last = _read_file(), _read_state()
+    for key in _WHICH_CHECKPOINT:
+        if not _is_same_model(flags.get("model"), saved.get("model")):
+            saved.pop(key, None)
+        if flags.get("model") or "model" in saved:
+            last.pop(key, None)
+    chosen = saved | {key: value for key, value in flags.items() if value is not None}
     if chosen.get("device", last.get("device")) != last.get("device"):
         # The folder of the last push is a folder on that board.
         last.pop("remote_dir", None)
@@ -80,12 +90,20 @@ def unbuilt_keys(bundle: Path, manifest: Manifest) -> list[str]:
     wanted = _read_file()
     if bundle != wanted.get("bundle", DEFAULT_BUNDLE):
         return []
-    if "model" in wanted and (folder := Path(wanted["model"]).expanduser()).is_dir():
-        wanted["model"] = str(folder.resolve())
+    for key in ("model", "base"):
+        if key in wanted and (folder := Path(wanted[key]).expanduser()).is_dir():
+            wanted[key] = str(folder.resolve())
+    if "subfolder" in wanted:
+        wanted["subfolder"] = "/".join(PurePosixPath(wanted["subfolder"]).parts)
+    if wanted.get("revision") in (manifest.commit, manifest.revision or "main"):
+        del wanted["revision"]
     if "board" in wanted:
         wanted["board"] = Path(wanted["board"]).stem
     built = {
         "model": manifest.source,
+        "revision": manifest.revision,
+        "subfolder": manifest.subfolder,
+        "base": manifest.base,
         "board": manifest.profile.name,
         "weights": manifest.weights,
         "external_weights": manifest.external_weights,

@@ -41,6 +41,9 @@ def command(
         str | None,
         typer.Option("--model", metavar="MODEL", help="The checkpoint, if it has moved."),
     ] = None,
+    base: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="An adapter's base, if it has moved.")
+    ] = None,
     steps: Annotated[
         int | None, typer.Option(metavar="N", min=1, help="The most for each prompt. Default: 32.")
     ] = None,
@@ -73,6 +76,7 @@ def command(
             deployment,
             prompts or (),
             model=model,
+            base=base,
             steps=steps or STEPS,
             raw=raw,
             system=system,

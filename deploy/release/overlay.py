@@ -58,8 +58,8 @@ def runtime_files(
         PACKED_PROGRAM[1:]: File(program, 0o755),
         "usr/include/skd.h": File(SOURCE_FOLDER / "include/skd.h"),
         f"{library_folder}/libskd.a": File(static_library(arch, libc)),
-        f"{library_folder}/{shared.name}": File(shared),
         f"{library_folder}/libskd.so": Link(shared.name),
+        f"{library_folder}/{shared.name}": File(shared),  # Android's takes the link's place.
         f"{library_folder}/pkgconfig/skd.pc": File(description.encode()),
     }
 
@@ -96,8 +96,8 @@ def model_files(bundle: Bundle) -> Overlay:
     manifest, folder = bundle.manifest, f"{MODELS}/{bundle.manifest.kind}"
     entries = {name: manifest.files[name] for name in (*manifest.device_files, ANSWERS)}
     files = {name: File(bundle.folder / name) for name in entries}
-    source = "" if Path(manifest.source).is_absolute() else manifest.source
-    packed = manifest.model_copy(update={"files": entries, "source": source, "build_key": ""})
+    folders = {key: "" for key in ("source", "base") if Path(getattr(manifest, key)).is_absolute()}
+    packed = manifest.model_copy(update={"files": entries, "build_key": ""} | folders)
     files[MANIFEST] = File(packed.encode())
     return {f"{folder}/{name}": file for name, file in files.items()}
 

@@ -1,112 +1,160 @@
 """A checkpoint folder: its settings, its tensors and its tokenizer's files."""
 
 import hashlib
-import json
-from collections.abc import Mapping
-from functools import cached_property
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Self, TypeVar
-
-from pydantic import BaseModel, ValidationError
+from typing import Any, Self
 
 from ..errors import SkdeployError
 from ..primitives import Parameter
 from ..progress import Progress, silent
 from ..tensor import Tensor, apply
-from . import hub
-from .files import CONFIG, TEXT_FILES, TOKENIZER, read_json, read_start
+from .adapter import NAME_THE_BASE, Adapter, is_adapter
+from .files import ADAPTER_CONFIG, CONFIG, Settings, read_json, validate_settings
 from .licence import LICENCE, read_licence
+from .merging import merge, vocabulary_size
+from .source import Source, locate
 from .stop_tokens import read_stop_ids
-from .tensors import (
-    FLOAT_TYPES,
-    USE_ORIGINAL,
-    StoredTensor,
-    bare_name,
-    list_tensors,
-    refuse_other_formats,
-    weight_files,
-)
-
-Settings = TypeVar("Settings", bound=BaseModel)
+from .tensors import USE_ORIGINAL, Floats, StoredTensor, bare_name, list_tensors, weight_files
+from .text_files import TextFiles
 
 # Where bitsandbytes, GPTQ and AWQ; MLX; and compressed-tensors describe their formats.
 _QUANTISATION_KEYS = ("quantization_config", "quantization", "compression_config")
 
 
+class _WeightsNeeded(Exception):
+    """A checkpoint was asked about its tensors before they were fetched."""
+
+
 class Checkpoint:
-    """A model as transformers saves it. Opening one checks its files and reads no weights."""
+    """A model as transformers saves it, or a PEFT adapter merged into one.
+
+    Opening one checks its files and reads no weights.
+    """
 
     def __init__(self, folder: Path, name: str) -> None:
-        self.name = name
-        self.folder = folder
-        self.config_path = folder / CONFIG
-        self._weight_files = weight_files(folder)
-        self.config: Mapping[str, Any] = _read_config(self.config_path)
-        self.model_type: str = self.config["model_type"]
-        self._tensors = list_tensors(self._weight_files)
-        self._parameters: dict[str, Parameter] = {}
+        self._read_settings(name, Source(str(folder), folder), None)
+        self._list_weights(silent)
 
     @classmethod
-    def open(cls, model: str | Path, *, progress: Progress = silent) -> Self:
-        """Open a folder or, where there is none of that name, a Hugging Face id."""
-        path = Path(model).expanduser()
-        if path.is_dir():
-            return cls(path.resolve(), path.resolve().name)
-        if path.exists():
-            refuse_other_formats(path)
-            raise SkdeployError(f"{path} is a file. Name the model's folder: {path.parent}")
-        if isinstance(model, Path) or model.startswith(("/", ".", "~")):
-            raise SkdeployError(f"There is no folder {model}. Check the path.")
-        return cls(hub.fetch(model, progress), model)
+    def open(
+        cls,
+        model: str | Path,
+        *,
+        revision: str | None = None,
+        subfolder: str | None = None,
+        base: str | Path | None = None,
+        base_revision: str | None = None,
+        load: Callable[[Self], object] | None = None,
+        progress: Progress = silent,
+    ) -> Self:
+        """Open a folder or, where there is none of that name, a Hugging Face id.
+
+        `base` replaces the model that an adapter names. `load` is tried before any weights are
+        downloaded, until it first asks about a tensor, so that it can refuse the settings early.
+        """
+        source, adapter = locate(model, revision, subfolder, progress), None
+        name = source.name if source.commit else source.folder.name
+        if is_adapter(source.folder):
+            adapter = Adapter(source)
+            source = adapter.locate_base(base, base_revision, progress)
+        elif base is not None:
+            raise SkdeployError(
+                f"{model} has no {ADAPTER_CONFIG}, so it is not an adapter and has no base. "
+                "Leave out --base, and the key 'base' in skdeploy.toml."
+            )
+        checkpoint = cls.__new__(cls)
+        checkpoint._read_settings(name, source, adapter)
+        if load:
+            with suppress(_WeightsNeeded):
+                load(checkpoint)
+        checkpoint._list_weights(progress)
+        return checkpoint
+
+    def _read_settings(self, name: str, whole: Source, adapter: Adapter | None) -> None:
+        self.name = name
+        self.source = adapter.source if adapter else whole
+        self.base = whole if adapter else None
+        self.folder = whole.folder
+        """Of config.json and the whole model's weights. `file` finds the other files."""
+        self.config_path = whole.folder / CONFIG
+        if not self.config_path.exists():
+            weight_files(whole.folder)  # It says what the folder holds instead.
+        advice = NAME_THE_BASE if adapter else USE_ORIGINAL
+        self.config: Mapping[str, Any] = _read_config(self.config_path, advice)
+        self.model_type: str = self.config["model_type"]
+        self._adapter = adapter
+        self._text = TextFiles.of(whole.folder, whole.root)
+        if adapter:
+            self._text = TextFiles.of(self.source.folder, self.source.root).over_base(self._text)
+        self._listed: Mapping[str, StoredTensor] | None = None
+        self._parameters: dict[str, Parameter] = {}
+        self._used: set[str] = set()
+
+    def _list_weights(self, progress: Progress) -> None:
+        if self._adapter:
+            self._adapter.fetch_weights(progress)
+        (self.base or self.source).fetch_weights(progress)
+        self._weight_files = weight_files(self.folder)
+        self._listed = base = list_tensors(self._weight_files)
+        if self._adapter:
+            self._weight_files += [self._adapter.config_path, self._adapter.weights_path]
+            may_be_tied = self.config.get("tie_word_embeddings") is not False
+            self._listed = merge(base, self._adapter, may_be_tied=may_be_tied)
+            if (rows := vocabulary_size(self._listed)) != vocabulary_size(base):
+                self.config = _with_vocabulary(self.config, rows)
+
+    @property
+    def _tensors(self) -> Mapping[str, StoredTensor]:
+        if self._listed is None:
+            raise _WeightsNeeded
+        return self._listed
 
     @cached_property
     def stop_ids(self) -> tuple[int, ...]:
         """Every token that a file declares to end a reply, or that ends the template's turns."""
-        return read_stop_ids(self.folder)
+        return read_stop_ids(self._text)
 
     @cached_property
     def licence(self) -> bytes:
-        """What the model card and any licence files say. It is empty if there are neither."""
-        return read_licence(self.folder)
+        """What the model cards and any licence files say. It is empty if there are neither."""
+        folders = [y for x in (self.source, self.base) if x for y in (x.folder, x.root)]
+        return b"\n".join(filter(None, dict.fromkeys(map(read_licence, folders))))
+
+    def file(self, name: str) -> Path:
+        """Returns the path of a text file, which need not exist. An adapter's own comes first."""
+        return self._text.path(name)
+
+    def tokenizer(self) -> dict[str, Any]:
+        """Returns the contents of tokenizer.json, or nothing if there is no tokenizer to read."""
+        return self._text.tokenizer()
 
     def text_files(self) -> list[Path]:
         """The tokenizer, template and settings files that the host needs at run time."""
-        return [path for pattern in TEXT_FILES for path in sorted(self.folder.glob(pattern))]
+        return list(self._text.paths.values())
 
     def copy_text_files(self, destination: Path) -> None:
-        """Copy `text_files`, and the licence if there is one.
-
-        The tokenizer loses its indentation, which is half of a large one.
-        """
+        """Copy `text_files`, and the licence if there is one."""
         if self.licence:
             (destination / LICENCE).write_bytes(self.licence)
-        for path in self.text_files():
-            copy = destination / path.relative_to(self.folder)
-            copy.parent.mkdir(exist_ok=True)
-            if path.name == TOKENIZER:
-                compact = json.dumps(read_json(path), ensure_ascii=False, separators=(",", ":"))
-                copy.write_text(compact, encoding="utf-8", errors="backslashreplace")
-            else:
-                copy.write_bytes(read_start(path))
+        self._text.copy(destination)
 
     def fingerprint(self, *, without: str = "") -> str:
         """A hash of the contents of every file that a build reads, but for one of that name."""
         digest = hashlib.sha256()
-        for path in self.text_files() + self._weight_files:
-            if path.name == without:
+        for name, path in (self._text.paths | {x.name: x for x in self._weight_files}).items():
+            if name == without:
                 continue
-            digest.update(path.relative_to(self.folder).as_posix().encode())
+            digest.update(name.encode())
             with path.open("rb") as file:
                 digest.update(hashlib.file_digest(file, "sha256").digest())
         return digest.hexdigest()
 
     def settings(self, schema: type[Settings]) -> Settings:
         """config.json, validated. A value that the schema refuses is reported by its key."""
-        try:
-            return schema.model_validate(self.config)
-        except ValidationError as error:
-            problems = "\n".join(_describe(problem) for problem in error.errors())
-            raise SkdeployError(f"{self.config_path} cannot be used:\n{problems}") from error
+        return validate_settings(schema, self.config, self.config_path)
 
     def has(self, key: str) -> bool:
         return bare_name(key) in self._tensors
@@ -119,25 +167,33 @@ class Checkpoint:
 
     def parameter(self, key: str, shape: tuple[int, ...]) -> Tensor:
         """The tensor `key`, whatever prefixes its name was saved with, read lazily as f32."""
+        return self._weight(key, "", shape, self._use(key, shape).read)
+
+    def columns(self, key: str, shape: tuple[int, int], start: int, stop: int) -> Tensor:
+        """Returns some columns of the matrix `key` as a weight that reads only those."""
+        read = partial(self._use(key, shape).read, slice(start, stop))
+        return self._weight(key, f"[:,{start}:{stop}]", (shape[0], stop - start), read)
+
+    def unused_tensors(self) -> list[str]:
+        """The bare names of the tensors that `parameter` has not been asked for."""
+        return sorted(self._tensors.keys() - self._used)
+
+    def _use(self, key: str, shape: tuple[int, ...]) -> StoredTensor:
         stored = self._stored(key)
-        if stored.dtype not in FLOAT_TYPES:
-            raise SkdeployError(
-                f"{stored.key} in {stored.path} has the type {stored.dtype}, so this checkpoint "
-                f"looks already quantised. {USE_ORIGINAL}"
-            )
+        stored.require_floats()
         if stored.shape != shape:
             raise SkdeployError(
                 f"{stored.key} in {stored.path} has the shape {list(stored.shape)}, but {CONFIG} "
                 f"implies {list(shape)}. Check that both files come from the same model."
             )
-        name = bare_name(key)
-        if name not in self._parameters:
-            self._parameters[name] = Parameter(key, shape, stored.read, digest=str(self.folder))
-        return apply(self._parameters[name])
+        self._used.add(bare_name(key))
+        return stored
 
-    def unused_tensors(self) -> list[str]:
-        """The bare names of the tensors that `parameter` has not been asked for."""
-        return sorted(self._tensors.keys() - self._parameters.keys())
+    def _weight(
+        self, key: str, part: str, shape: tuple[int, ...], read: Callable[[], Floats]
+    ) -> Tensor:
+        weight = Parameter(key + part, shape, read, digest=f"{self.source.folder} {self.folder}")
+        return apply(self._parameters.setdefault(bare_name(key) + part, weight))
 
     def _stored(self, key: str) -> StoredTensor:
         if not self.has(key):
@@ -148,21 +204,17 @@ class Checkpoint:
         return self._tensors[bare_name(key)]
 
 
-def _read_config(path: Path) -> dict[str, Any]:
+def _read_config(path: Path, advice: str) -> dict[str, Any]:
     config = read_json(path)
     for key in _QUANTISATION_KEYS:
         if config.get(key):
-            raise SkdeployError(f"{path} has {key}: the model is already quantised. {USE_ORIGINAL}")
+            raise SkdeployError(f"{path} has {key}: the model is already quantised. {advice}")
     if not isinstance(config.get("model_type"), str):
         raise SkdeployError(f'{path} has no model_type. Add the model\'s family, such as "llama".')
     return config
 
 
-def _describe(problem: Mapping[str, Any]) -> str:
-    reason = problem["msg"].removeprefix("Value error, ")
-    key = ".".join(map(str, problem["loc"]))
-    if not key:
-        return f"  {reason}"
-    if problem["type"] == "missing":
-        return f"  {key} is missing."
-    return f"  {key} = {problem['input']!r}: {reason}"
+def _with_vocabulary(config: Mapping[str, Any], rows: int) -> dict[str, Any]:
+    if isinstance(text := config.get("text_config"), dict):
+        return {**config, "text_config": text | {"vocab_size": rows}}
+    return {**config, "vocab_size": rows}

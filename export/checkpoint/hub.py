@@ -2,6 +2,8 @@
 
 import glob
 import io
+import posixpath
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +14,12 @@ from ..errors import SkdeployError
 from ..progress import Progress
 from .files import (
     ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    CONFIG,
+    OLD_TOKENIZER_FILES,
     PROCESSOR_TEMPLATE,
     TEXT_FILES,
+    TOKENIZER,
     WEIGHTS,
     WEIGHTS_INDEX,
     shard_names,
@@ -21,25 +27,44 @@ from .files import (
 from .licence import LICENCE_FILES, MODEL_CARD
 
 _LOG_IN = "run `hf auth login` or set HF_TOKEN"
+# Every request includes these, because the client warns of one that matches no file.
+_SETTINGS = (CONFIG, ADAPTER_CONFIG)
 
 
-def fetch(repo: str, progress: Progress) -> Path:
-    """Download only the files that we read, and return the snapshot's folder."""
-    patterns = [ADAPTER_CONFIG, WEIGHTS, WEIGHTS_INDEX, *TEXT_FILES, MODEL_CARD, *LICENCE_FILES]
-    folder = _download(repo, patterns, progress)
+def fetch_text(repo: str, revision: str | None, subfolder: str, progress: Progress) -> Path:
+    """Downloads the small files that we read. Returns their folder, named after its commit."""
+    names = [ADAPTER_CONFIG, WEIGHTS_INDEX, *TEXT_FILES, MODEL_CARD, *LICENCE_FILES]
+    patterns = names + _within(subfolder, names)
+    root = _download(repo, revision, patterns, progress)
+    if not (root / subfolder / TOKENIZER).exists():
+        older = [*OLD_TOKENIZER_FILES, *_within(subfolder, OLD_TOKENIZER_FILES)]
+        _download(repo, root.name, older + _within(subfolder, _SETTINGS), progress)
+    return root
+
+
+def fetch_weights(repo: str, commit: str, subfolder: str, progress: Progress) -> None:
+    """Downloads the weights of the commit that `fetch_text` found, wherever its branch is now."""
+    names = [*_SETTINGS, WEIGHTS, ADAPTER_WEIGHTS]
+    folder = _download(repo, commit, _within(subfolder, names), progress) / subfolder
     if (folder / WEIGHTS_INDEX).exists() and not (folder / WEIGHTS).exists():
         shards = [glob.escape(name) for name in shard_names(folder / WEIGHTS_INDEX)]
-        folder = _download(repo, patterns + shards, progress)
-    return folder
+        _download(repo, commit, _within(subfolder, shards), progress)
 
 
-def _download(repo: str, patterns: list[str], progress: Progress) -> Path:
+def _within(subfolder: str, patterns: Sequence[str]) -> list[str]:
+    return [posixpath.join(glob.escape(subfolder), pattern) for pattern in patterns]
+
+
+def _download(repo: str, revision: str | None, patterns: list[str], progress: Progress) -> Path:
+    bar = _reporting_bar(repo, progress)
     try:
         return Path(
-            snapshot_download(
-                repo, allow_patterns=patterns, tqdm_class=_reporting_bar(repo, progress)
-            )
+            snapshot_download(repo, revision=revision, allow_patterns=patterns, tqdm_class=bar)
         )
+    except errors.RevisionNotFoundError as error:
+        raise SkdeployError(
+            f"{repo} has no revision {revision!r}. Give a branch, a tag or a commit of it."
+        ) from error
     except errors.GatedRepoError as error:
         raise SkdeployError(
             f"{repo} is a gated model. Accept its terms at https://huggingface.co/{repo}, "
@@ -52,14 +77,15 @@ def _download(repo: str, patterns: list[str], progress: Progress) -> Path:
         ) from error
     except errors.HFValidationError as error:
         raise SkdeployError(
-            f"There is no folder {repo}, and it is not a Hugging Face id such as owner/model."
+            f"There is no folder {repo}, and it is not a Hugging Face id such as owner/model. "
+            "A folder within a model on the Hub is named with --subfolder."
         ) from error
     except (OSError, errors.HTTPError) as error:  # type: ignore[attr-defined]
         # Offline, newer clients refuse a cached snapshot that lacks any file, even the model card.
         optional = (MODEL_CARD, *LICENCE_FILES, PROCESSOR_TEMPLATE)
         needed = [pattern for pattern in patterns if pattern not in optional]
         if hasattr(error, "snapshot_path") and needed != patterns:
-            return _download(repo, needed, progress)
+            return _download(repo, revision, needed, progress)
         raise SkdeployError(
             f"{repo} is not a folder here, and could not be fetched from the Hugging Face Hub: "
             f"{error}\nCheck the name and the network. For a gated or private model, {_LOG_IN}."

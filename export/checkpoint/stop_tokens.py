@@ -4,32 +4,41 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import SkdeployError
-from .files import CONFIG, PROCESSOR_TEMPLATE, TOKENIZER, read_optional_json, read_start
+from .files import (
+    CONFIG,
+    PROCESSOR_TEMPLATE,
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+    read_optional_json,
+    read_start,
+)
+from .text_files import TextFiles
 
 # FunctionGemma hands over to the application with this token. Its documentation makes it a stop
 # token, but fine-tuned copies often lose that, and then go on to invent the tool's answer.
 _FUNCTION_RESPONSE = "<start_function_response>"
 # A base model that was tuned for chat keeps its own stop token, and would invent the next turn.
-_TURN_ENDS = ("<|im_end|>", "<end_of_turn>", "<|eot_id|>", "<|end|>")
+_TURN_ENDS = ("<|im_end|>", "<end_of_turn>", "<turn|>", "<|eot_id|>", "<|end|>")
 
 
-def read_stop_ids(folder: Path) -> tuple[int, ...]:
-    ids = _declared_ids(folder / CONFIG) | _declared_ids(folder / "generation_config.json")
+def read_stop_ids(files: TextFiles) -> tuple[int, ...]:
+    ids = _declared_ids(files.path(CONFIG)) | _declared_ids(files.path("generation_config.json"))
     names = {
-        _declared_name(folder / "tokenizer_config.json"),
-        _declared_name(folder / "special_tokens_map.json"),
+        _declared_name(files.path(TOKENIZER_CONFIG)),
+        _declared_name(files.path("special_tokens_map.json")),
         _FUNCTION_RESPONSE,
-        *_turn_ends(folder),
+        *_turn_ends(files),
     }
-    vocabulary = _late_tokens(folder) | _vocabulary(folder / TOKENIZER)
+    vocabulary = _late_tokens(files) | _vocabulary(files)
     ids |= {vocabulary[name] for name in names if name in vocabulary}
     return tuple(sorted(ids))
 
 
-def _turn_ends(folder: Path) -> list[str]:
-    files = ("tokenizer_config.json", PROCESSOR_TEMPLATE)
-    templates = str([read_optional_json(folder / x).get("chat_template") for x in files]).encode()
-    templates += b"".join(map(read_start, folder.glob("chat_template.jinja")))
+def _turn_ends(files: TextFiles) -> list[str]:
+    settings = (TOKENIZER_CONFIG, PROCESSOR_TEMPLATE)
+    templates = str([files.json(name).get("chat_template") for name in settings]).encode()
+    if path := files.paths.get("chat_template.jinja"):
+        templates += read_start(path)
     return [name for name in _TURN_ENDS if name.encode() in templates]
 
 
@@ -51,22 +60,22 @@ def _declared_name(path: Path) -> str | None:
     return name
 
 
-def _late_tokens(folder: Path) -> dict[Any, int]:
+def _late_tokens(files: TextFiles) -> dict[Any, int]:
     """Tokens added for fine-tuning, which a tokenizer.json copied from the base model lacks."""
-    declared = read_optional_json(folder / "tokenizer_config.json").get("added_tokens_decoder")
+    declared = files.json(TOKENIZER_CONFIG).get("added_tokens_decoder")
     try:
         if declared is not None:
             return {token["content"]: int(index) for index, token in declared.items()}
-        added = read_optional_json(folder / "added_tokens.json")
+        added = files.json("added_tokens.json")
         return {text: int(index) for text, index in added.items()}
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise SkdeployError(
-            f"The added tokens in {folder} are damaged. Save the tokenizer again."
+            f"The added tokens in {files.folder} are damaged. Save the tokenizer again."
         ) from error
 
 
-def _vocabulary(path: Path) -> dict[Any, int]:
-    tokenizer = read_optional_json(path)
+def _vocabulary(files: TextFiles) -> dict[Any, int]:
+    tokenizer, path = files.tokenizer(), files.path(TOKENIZER)
     try:
         pieces = tokenizer.get("model", {}).get("vocab", {})
         if isinstance(pieces, list):  # Unigram models list [piece, score] in the order of the ids.

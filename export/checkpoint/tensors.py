@@ -1,7 +1,7 @@
 """The tensors of a checkpoint folder: listed now, read when asked for."""
 
+import math
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,9 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from ..errors import SkdeployError
-from .files import ADAPTER_CONFIG, WEIGHTS, WEIGHTS_INDEX, read_start, shard_names
+from .files import ADAPTER_CONFIG, CONFIG, WEIGHTS, WEIGHTS_INDEX, read_start, shard_names
+
+Floats = NDArray[np.float32]
 
 FLOAT_TYPES = ("BF16", "F16", "F32")
 MERGE_ADAPTER = (
@@ -34,9 +36,14 @@ _PREFIXES = re.compile(r"^((module|base_model|pretrained_model|language_model|mo
 _WEIGHTS_PER_READ = 1 << 22
 
 
+def unwrapped_name(key: str) -> str:
+    """A tensor's name without what training's wrappers insert in it."""
+    return _WRAPPERS.sub("", key)
+
+
 def bare_name(key: str) -> str:
     """A tensor's name without the prefixes that depend on how the model was wrapped."""
-    return _PREFIXES.sub("", _WRAPPERS.sub("", key))
+    return _PREFIXES.sub("", unwrapped_name(key))
 
 
 @dataclass(frozen=True)
@@ -46,38 +53,49 @@ class StoredTensor:
     dtype: str
     shape: tuple[int, ...]
 
-    def read(self) -> NDArray[np.float32]:
-        values = np.empty(self.shape, np.float32)
-        for rows, part in self._parts():
-            values[rows] = part
+    def read(self, columns: slice | None = None) -> Floats:
+        """Returns the values, or only some columns of a matrix."""
+        if not self.shape:
+            with _open(self.path) as file:
+                return np.array(file.get_tensor(self.key), np.float32)
+        shape = (self.shape[0], len(range(self.shape[1])[columns])) if columns else self.shape
+        values = np.empty(shape, np.float32)
+        for span in self.spans():
+            values[span] = self.columns(span, columns) if columns else self.rows(span)
         return values
 
+    def spans(self) -> list[slice]:
+        """Returns runs of rows. Reopening the file for each keeps a large table out of memory."""
+        count, step = self.shape[0], max(1, _WEIGHTS_PER_READ // max(1, math.prod(self.shape[1:])))
+        return [slice(start, min(start + step, count)) for start in range(0, count, step)]
+
+    def rows(self, span: slice) -> Floats:
+        return self._part(span)
+
+    def columns(self, span: slice, columns: slice) -> Floats:
+        return self._part((span, columns))
+
+    def require_floats(self) -> None:
+        if self.dtype not in FLOAT_TYPES:
+            raise SkdeployError(
+                f"{self.key} in {self.path} has the type {self.dtype}, so this checkpoint "
+                f"looks already quantised. {USE_ORIGINAL}"
+            )
+
     def equals(self, other: "StoredTensor") -> bool:
+        if self == other:
+            return True
         return self.shape == other.shape and all(
-            np.array_equal(mine.astype(np.float32), theirs.astype(np.float32))
-            for (_, mine), (_, theirs) in zip(self._parts(), other._parts(), strict=True)
+            np.array_equal(self.rows(span), other.rows(span)) for span in self.spans()
         )
 
-    def _parts(self) -> Iterator[tuple[Any, NDArray[Any]]]:
-        """Runs of rows. Reopening the file for each keeps a large table's pages out of memory."""
-        if len(self.shape) < 2:
-            with _open(self.path) as file:
-                yield ..., file.get_tensor(self.key)
-            return
-        step = max(1, _WEIGHTS_PER_READ // max(1, int(np.prod(self.shape[1:]))))
-        for start in range(0, self.shape[0], step):
-            rows = slice(start, min(start + step, self.shape[0]))
-            with _open(self.path) as file:
-                yield rows, file.get_slice(self.key)[rows]
+    def _part(self, index: slice | tuple[slice, slice]) -> Floats:
+        with _open(self.path) as file:
+            return np.asarray(file.get_slice(self.key)[index], np.float32)
 
 
 def weight_files(folder: Path) -> list[Path]:
     """The safetensors files that transformers would load from this folder."""
-    if (folder / ADAPTER_CONFIG).exists():
-        raise SkdeployError(
-            f"{folder} holds a LoRA adapter ({ADAPTER_CONFIG}), not a whole model. {MERGE_ADAPTER} "
-            f"If these weights are merged already, remove {ADAPTER_CONFIG}."
-        )
     if (folder / WEIGHTS).exists():
         return [folder / WEIGHTS]
     if (folder / WEIGHTS_INDEX).exists():
@@ -85,7 +103,7 @@ def weight_files(folder: Path) -> list[Path]:
     for path in sorted(folder.iterdir()):
         if path.name != "training_args.bin":
             refuse_other_formats(path)
-    inner = sorted(path.parent for path in folder.glob("*/config.json"))
+    inner = sorted(x.parent for name in (CONFIG, ADAPTER_CONFIG) for x in folder.glob(f"*/{name}"))
     advice = (
         f"Did you mean {inner[-1]}?"
         if inner
@@ -105,7 +123,7 @@ def list_tensors(files: list[Path]) -> dict[str, StoredTensor]:
     """Every tensor in the files, by its bare name."""
     tensors: dict[str, StoredTensor] = {}
     for path in files:
-        for tensor in _tensors_in(path):
+        for tensor in tensors_in(path):
             first = tensors.setdefault(bare_name(tensor.key), tensor)
             if first is not tensor:
                 raise SkdeployError(
@@ -119,7 +137,7 @@ def list_tensors(files: list[Path]) -> dict[str, StoredTensor]:
     return tensors
 
 
-def _tensors_in(path: Path) -> list[StoredTensor]:
+def tensors_in(path: Path) -> list[StoredTensor]:
     with _open(path) as file:
         views = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
         return [

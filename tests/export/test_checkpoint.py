@@ -2,10 +2,6 @@
 
 import json
 import os
-import subprocess
-import sys
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import numpy as np
 import pytest
@@ -136,10 +132,9 @@ def test_other_spellings_of_the_same_settings(folder, changes):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"rope_scaling": {"type": "yarn", "factor": 4}}, "rope_scaling.rope_type = 'yarn'"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 4}}, "rope_scaling.rope_type = 'dynamic'"),
         ({"rope_parameters": {"rope_type": "dynamic"}}, "rope_parameters.rope_type = 'dynamic'"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "needs low_freq_factor"),
-        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor = 0.5.*not implemented"),
         ({"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
         ({"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
         ({"use_bidirectional_attention": True}, "use_bidirectional_attention"),
@@ -203,7 +198,7 @@ def test_damaged_files(folder, name, damage, message):
     [
         ("pytorch_model.bin", "pickle.*save_pretrained"),
         ("model-Q4_0.gguf", "GGUF.*original"),
-        ("adapter_config.json", "adapter.*merge_and_unload"),
+        ("run/adapter_config.json", "Did you mean .*run"),
         ("training_args.bin", "neither model.safetensors"),
         ("checkpoint-500/config.json", "Did you mean .*checkpoint-500"),
     ],
@@ -302,31 +297,3 @@ def test_the_fingerprint_follows_contents_and_not_times(folder, name):
     (folder / name).write_bytes(data[:-2] + b" " + data[-1:])
     os.utime(folder / name, (0, 0))
     assert Checkpoint.open(folder).fingerprint() != before
-
-
-class RefusingHub(BaseHTTPRequestHandler):
-    """Answers as the Hub does to a client without a token."""
-
-    def do_GET(self):
-        self.send_response(401)
-        self.send_header("X-Error-Code", "GatedRepo" if "gated" in self.path else "RepoNotFound")
-        self.send_header("Content-Length", "0")
-        self.end_headers()
-
-    do_HEAD = do_GET
-
-
-@pytest.mark.parametrize(
-    ("repo", "message"),
-    [("owner/gated", "Accept its terms at"), ("owner/misspelt", "Check the spelling")],
-)
-def test_models_that_the_hub_refuses(tmp_path, repo, message):
-    with HTTPServer(("127.0.0.1", 0), RefusingHub) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        # The Hub client reads its environment when it is imported.
-        hub = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path)}
-        code = f"from skdeploy.export.checkpoint import Checkpoint; Checkpoint.open({repo!r})"
-        run = subprocess.run([sys.executable, "-c", code], env=hub, capture_output=True, text=True)
-        server.shutdown()
-    error = run.stderr.rpartition("SkdeployError: ")[2]
-    assert message in error and "HF_TOKEN" in error

@@ -114,3 +114,24 @@ def test_unusable_state_says_what_to_do(text, message):
     STATE_FILE.write_text(text)
     with pytest.raises(SkdeployError, match=message):
         load_settings()
+
+
+def test_a_revision_subfolder_and_base_belong_to_the_model_that_they_were_given_with():
+    def which(**flags):
+        settings = load_settings(**flags)
+        return settings.revision, settings.subfolder, settings.base
+
+    remember(model="a/lora", revision="v1", subfolder="final", base="a/base")
+    assert which() == ("v1", "final", "a/base")
+    assert which(model="a/lora") == (None, None, None)
+    SETTINGS_FILE.write_text('model = "b/model"\nrevision = "v2"')
+    assert which() == which(model="b/model") == ("v2", None, None)
+    assert which(model="c/model", subfolder="x") == (None, "x", None)
+
+
+def test_the_files_revision_is_compared_with_the_bundles():
+    built = {"revision": "v1", "commit": "c" * 40, "subfolder": "final"}
+    manifest = tiny_bundle().manifest.model_copy(update=built)
+    for revision, keys in {"v1": [], "c" * 40: [], "main": ["revision"]}.items():
+        SETTINGS_FILE.write_text(f'revision = "{revision}"\nsubfolder = "final/"')
+        assert unbuilt_keys(DEFAULT_BUNDLE, manifest) == keys
