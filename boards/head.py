@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from ..export import ops
 from ..export.graph import Graph, trace
+from ..export.ops.capping import uncapped
 from ..export.shapes import Dim, DType, Extent, TensorType
 from ..export.tensor import Tensor, apply
 from .decoder import PAST, Decoder, Run
@@ -102,7 +103,7 @@ class Head:
 
     def _choose_quickly(self, hidden: Tensor) -> list[Tensor]:
         kernels, shortlist = self._module.kernels, self._module.plan.shortlist
-        x, table = self._logits(hidden).node.operands
+        x, table = uncapped(self._logits(hidden)).node.operands
         assert kernels and shortlist and table.parameter
         correction = ops.linear(ops.linear(x, apply(shortlist.basis)), apply(shortlist.correction))
         estimates = correction + ops.linear(x, apply(shortlist.coarse))

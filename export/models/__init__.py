@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ..checkpoint import Checkpoint
 from ..errors import SkdeployError
 from ..language import LanguageModel
-from . import gemma3, llama, qwen2, qwen3
+from . import gemma2, gemma3, gemma4, granite, llama, mistral, phi3, qwen2, qwen3, smollm3
 from .settings import DecoderSettings
 
 
@@ -22,11 +22,19 @@ class Family:
 
 
 FAMILIES: dict[str, Callable[[Checkpoint], LanguageModel]] = {
+    "gemma2": Family(gemma2.Gemma2Settings, gemma2.load),
     "gemma3": Family(gemma3.Gemma3Settings, gemma3.load),
     "gemma3_text": Family(gemma3.Gemma3Settings, gemma3.load),
+    "gemma4": Family(gemma4.Gemma4Settings, gemma4.load),
+    "gemma4_text": Family(gemma4.Gemma4Settings, gemma4.load),
+    "granite": Family(granite.GraniteSettings, granite.load),
     "llama": Family(llama.LlamaSettings, llama.load),
+    "ministral": Family(mistral.MistralSettings, mistral.load),
+    "mistral": Family(mistral.MistralSettings, mistral.load),
+    "phi3": Family(phi3.Phi3Settings, phi3.load),
     "qwen2": Family(qwen2.QwenSettings, qwen2.load),
     "qwen3": Family(qwen3.Qwen3Settings, qwen3.load),
+    "smollm3": Family(smollm3.SmolLM3Settings, smollm3.load),
 }
 
 

@@ -1,8 +1,9 @@
 """The layers that decoder families share. Attribute names are the checkpoint's keys."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Self
 
 from .. import ops
 from ..checkpoint import Checkpoint
@@ -27,8 +28,8 @@ class Scope:
     checkpoint: Checkpoint
     prefix: str
 
-    def __truediv__(self, name: str | int) -> "Scope":
-        return Scope(self.checkpoint, f"{self.prefix}.{name}")
+    def __truediv__(self, name: str | int) -> Self:
+        return replace(self, prefix=f"{self.prefix}.{name}")
 
     def parameter(self, name: str, *shape: int) -> Tensor:
         return self.checkpoint.parameter(f"{self.prefix}.{name}", shape)
@@ -56,8 +57,9 @@ class RMSNorm:
 
 
 class GatedMLP:
-    def __init__(self, scope: Scope, settings: DecoderSettings) -> None:
-        width, inner, bias = settings.hidden_size, settings.intermediate_size, settings.mlp_bias
+    def __init__(self, scope: Scope, settings: DecoderSettings, inner: int | None = None) -> None:
+        width, bias = settings.hidden_size, settings.mlp_bias
+        inner = inner or settings.intermediate_size
         self.gate_proj = Linear(scope / "gate_proj", width, inner, bias=bias)
         self.up_proj = Linear(scope / "up_proj", width, inner, bias=bias)
         self.down_proj = Linear(scope / "down_proj", inner, width, bias=bias)
@@ -81,7 +83,7 @@ class SelfAttention:
     ) -> None:
         width, head, bias = settings.hidden_size, settings.head_size, settings.attention_bias
         queries, keys = settings.num_attention_heads * head, settings.kv_heads * head
-        self.layer = layer
+        self.layer = settings.cache_index(layer)
         self.q_proj = Linear(scope / "q_proj", width, queries, bias=bias or qkv_bias)
         self.k_proj = Linear(scope / "k_proj", width, keys, bias=bias or qkv_bias)
         self.v_proj = Linear(scope / "v_proj", width, keys, bias=bias or qkv_bias)
@@ -91,7 +93,7 @@ class SelfAttention:
             for name in ("q_norm", "k_norm")
         )
 
-    def __call__(self, x: Tensor, cache: KVCache, rotation: Rotation) -> Tensor:
+    def __call__(self, x: Tensor, cache: KVCache, rotation: Rotation | None) -> Tensor:
         q, k, v = self.q_proj(x), self.k_proj(x), self.v_proj(x)
         attended = cache.attend(
             self.layer, q, k, v, rotation=rotation, q_norm=self.q_norm, k_norm=self.k_norm

@@ -1,5 +1,7 @@
 """Llama 1 to 3 and the models that share their architecture, such as SmolLM2 and TinyLlama."""
 
+from functools import partial
+
 from ..checkpoint import Checkpoint
 from ..language import KVCache
 from ..ops import Rotation
@@ -27,15 +29,15 @@ class LlamaBlock:
         self.post_attention_layernorm = RMSNorm(scope / "post_attention_layernorm", width, eps)
         self.mlp = GatedMLP(scope / "mlp", settings)
 
-    def __call__(self, x: Tensor, cache: KVCache, rotation: Rotation) -> Tensor:  # [tokens, hidden]
+    def __call__(self, x: Tensor, cache: KVCache, rotation: Rotation | None) -> Tensor:
         x = x + self.self_attn(self.input_layernorm(x), cache, rotation)
         return x + self.mlp(self.post_attention_layernorm(x))
 
 
+def plain_block(settings: DecoderSettings, scope: Scope, layer: int) -> LlamaBlock:
+    return LlamaBlock(scope, settings, SelfAttention(scope / "self_attn", settings, layer))
+
+
 def load(checkpoint: Checkpoint) -> Decoder:
     settings = checkpoint.settings(LlamaSettings)
-
-    def block(scope: Scope, layer: int) -> LlamaBlock:
-        return LlamaBlock(scope, settings, SelfAttention(scope / "self_attn", settings, layer))
-
-    return Decoder(checkpoint, settings, block)
+    return Decoder(checkpoint, settings, partial(plain_block, settings))

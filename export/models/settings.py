@@ -4,13 +4,17 @@ A family subclasses `DecoderSettings` with its own defaults, which are those of 
 A setting that would change the numbers and is not implemented is declared as `Unsupported`.
 """
 
+import math
 from collections.abc import Mapping
 from types import NoneType
 from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 import numpy as np
-from numpy.typing import NDArray
 from pydantic import BaseModel, BeforeValidator, Field, model_validator
+
+from ..language import AttentionSpec
+from . import rope
+from .rope import Frequencies, Rotary
 
 
 def _refuse(value: object) -> None:
@@ -20,6 +24,7 @@ def _refuse(value: object) -> None:
 
 Count = Annotated[int, Field(gt=0, lt=2**31)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+NotNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Unsupported = Annotated[None, BeforeValidator(_refuse)]
 Fraction = Annotated[float, Field(gt=0, le=1)]
 Activation = Literal["silu", "swish", "gelu", "gelu_new", "gelu_pytorch_tanh"]
@@ -45,13 +50,29 @@ class Settings(BaseModel, frozen=True):
 class Rope(Settings, frozen=True):
     """Rotary position embedding: its base, and how it was stretched for a longer context."""
 
-    rope_type: Literal["default", "linear", "llama3"] = "default"
+    rope_type: Literal["default", "linear", "llama3", "yarn", "longrope", "proportional"] = (
+        "default"
+    )
     rope_theta: Positive | None = None
-    partial_rotary_factor: Fraction | None = None
+    partial_rotary_factor: Fraction = 1.0
     factor: Positive | None = None
+    original_max_position_embeddings: Count | None = None
+    attention_factor: Positive | None = None
+
+    # Llama 3
     low_freq_factor: Positive | None = None
     high_freq_factor: Positive | None = None
-    original_max_position_embeddings: Count | None = None
+
+    # YaRN
+    beta_fast: Positive = 32.0
+    beta_slow: Positive = 1.0
+    mscale: NotNegative = 0.0
+    mscale_all_dim: NotNegative = 0.0
+    truncate: bool = True
+
+    # LongRoPE
+    short_factor: tuple[Positive, ...] | None = None
+    long_factor: tuple[Positive, ...] | None = None
 
     @classmethod
     def respell(cls, config: dict[str, Any]) -> dict[str, Any]:
@@ -62,32 +83,106 @@ class Rope(Settings, frozen=True):
 
     @model_validator(mode="after")
     def _check_complete(self) -> Self:
-        needed = {"linear": ["factor"], "llama3": ["factor", "low_freq_factor", "high_freq_factor"]}
+        needed = {
+            "linear": ["factor"],
+            "llama3": ["factor", "low_freq_factor", "high_freq_factor"],
+            "longrope": ["short_factor", "long_factor"],
+        }
         for key in needed.get(self.rope_type, []):
             if getattr(self, key) is None:
                 raise ValueError(f"{self.rope_type} scaling needs {key}")
         return self
 
-    def frequencies(self, head_dim: int, theta: float, positions: int) -> NDArray[np.float32]:
-        """Radians per position for each pair of a head, in f32 arithmetic as transformers does.
+    def with_defaults(self, **defaults: object) -> Self:
+        """Returns these settings, with `defaults` for those that they leave out."""
+        given = self.model_dump(exclude_unset=True, exclude_none=True)
+        return self.model_copy(update=defaults | given)
+
+    def check_fits(self, head_dim: int, *, may_be_partial: bool) -> None:
+        fraction, size = self.partial_rotary_factor, self._turned(head_dim)
+        if size != head_dim and not may_be_partial:
+            raise ValueError(
+                f"partial_rotary_factor = {fraction}: this family turns whole heads, and less is "
+                "not implemented."
+            )
+        if size % 2 or not size:
+            raise ValueError(f"partial_rotary_factor = {fraction} leaves {size} values, not pairs.")
+        if self.rope_type == "yarn" and self.rope_theta == 1:
+            raise ValueError("yarn scaling needs a rope_theta other than 1.")
+        if self.rope_type == "longrope":
+            if {len(self.short_factor or ()), len(self.long_factor or ())} != {size // 2}:
+                raise ValueError(
+                    f"short_factor and long_factor must each list {size // 2} numbers."
+                )
+            if self.original_max_position_embeddings == 1:
+                raise ValueError("longrope needs an original_max_position_embeddings above 1.")
+
+    def reach(self, positions: int) -> int:
+        """Returns how many positions `rotary` is right for, given max_position_embeddings."""
+        original = self.original_max_position_embeddings or positions
+        if self.rope_type == "longrope" and self.short_factor != self.long_factor:
+            # One position more changes every position's angles, and so the whole cache.
+            return min(original, positions)
+        if self.rope_type == "yarn" and self.original_max_position_embeddings:
+            # Qwen tells its users to add YaRN and leave max_position_embeddings as it is.
+            return max(positions, min(int(original * (self.factor or 1)), 2**31 - 1))
+        return positions
+
+    def rotary(self, head_dim: int, positions: int) -> Rotary:
+        """Returns how these settings turn a head, given max_position_embeddings."""
+        assert self.rope_theta is not None
+        frequencies = self.frequencies(self._turned(head_dim), self.rope_theta, positions)
+        return Rotary(tuple(frequencies.tolist()), self._magnitude(positions))
+
+    def frequencies(self, size: int, theta: float, positions: int) -> Frequencies:
+        """Radians per position for each pair of `size` values.
 
         `theta` and `positions` stand in where these settings give no base or original context.
         """
-        exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
-        powers = (self.rope_theta or theta) ** exponents.astype(np.float64)
-        plain: NDArray[np.float32] = np.reciprocal(powers.astype(np.float32))
-        if self.rope_type == "default":
-            return plain
-        assert self.factor is not None
-        stretched = plain / np.float32(self.factor)
-        if self.rope_type == "linear":
-            return stretched
-        # Llama 3 stretches the slow pairs, keeps the fast ones, and blends those between.
-        low, high = self.low_freq_factor, self.high_freq_factor
-        assert low is not None and high is not None
-        turns = plain * np.float32((self.original_max_position_embeddings or positions) / 2 / np.pi)
-        kept = np.clip((turns - low) / (high - low), 0, 1) if high > low else turns >= low
-        return np.asarray((1 - kept) * stretched + kept * plain, np.float32)
+        theta = self.rope_theta or theta
+        original = self.original_max_position_embeddings or positions
+        periods = rope.periods(size, theta)
+        plain: Frequencies = np.reciprocal(periods)
+        match self.rope_type:
+            case "default":
+                return plain
+            case "linear":
+                return plain / np.float32(self.factor)
+            case "proportional":
+                # Pairs keep the places and speeds that they have in a whole head, or stand still.
+                plain[int(self.partial_rotary_factor * size // 2) :] = 0
+                return plain / np.float32(self.factor or 1)
+            case "longrope":
+                return np.reciprocal(np.asarray(self.short_factor, np.float32) * periods)
+            case "llama3":
+                assert self.factor and self.low_freq_factor and self.high_freq_factor
+                turns = self.low_freq_factor, self.high_freq_factor
+                return rope.llama3(plain, self.factor, original, *turns)
+            case "yarn":
+                factor, turns = (
+                    self.factor or positions / original,
+                    (self.beta_slow, self.beta_fast),
+                )
+                return rope.yarn(periods, theta, factor, original, *turns, truncate=self.truncate)
+
+    def _turned(self, head_dim: int) -> int:
+        if self.rope_type == "proportional":
+            return head_dim
+        return int(head_dim * self.partial_rotary_factor)
+
+    def _magnitude(self, positions: int) -> float:
+        """YaRN and LongRoPE sharpen attention, to make up for its longer reach."""
+        if self.rope_type not in ("yarn", "longrope"):
+            return 1.0
+        if self.attention_factor:
+            return self.attention_factor
+        original = self.original_max_position_embeddings or positions
+        growth = math.log(max(self.factor or positions / original, 1))
+        if self.rope_type == "longrope":
+            return math.sqrt(1 + growth / math.log(original)) if growth else 1.0
+        if self.mscale and self.mscale_all_dim:
+            return (1 + 0.1 * self.mscale * growth) / (1 + 0.1 * self.mscale_all_dim * growth)
+        return 1 + 0.1 * growth
 
 
 def _text_part(config: dict[str, Any]) -> dict[str, Any]:
@@ -113,7 +208,7 @@ class DecoderSettings(Settings, frozen=True):
     num_key_value_heads: Count | None = None
     head_dim: Count | None = None
     max_position_embeddings: Count
-    rms_norm_eps: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 1e-6
+    rms_norm_eps: NotNegative = 1e-6
     hidden_act: Activation = "silu"
     attention_bias: bool = False
     mlp_bias: bool = False
@@ -151,13 +246,8 @@ class DecoderSettings(Settings, frozen=True):
             raise ValueError("num_attention_heads must be a multiple of num_key_value_heads.")
         if self.head_size % 2 or not self.head_size:
             raise ValueError(f"head_dim must be even for RoPE, and is {self.head_size}.")
-        if self.rotary_size != self.head_size and not self.has_partial_rope:
-            raise ValueError(
-                f"partial_rotary_factor = {self.rotary_size / self.head_size:g}: this family turns "
-                "whole heads, and less is not implemented."
-            )
-        if self.rotary_size % 2 or not self.rotary_size:
-            raise ValueError(f"partial_rotary_factor leaves {self.rotary_size} values, not pairs.")
+        for slides in (False, True):
+            self.rope(slides).check_fits(self.head_size, may_be_partial=self.has_partial_rope)
         if "AutoModelForCausalLM" in self.auto_map:
             raise ValueError(
                 "auto_map says that the model runs its own code, which is not read. "
@@ -177,31 +267,63 @@ class DecoderSettings(Settings, frozen=True):
         return self.head_dim or self.hidden_size // self.num_attention_heads
 
     @property
-    def rotary_size(self) -> int:
-        """How many of a head's values RoPE turns."""
-        rope = self.rope_scaling or self.rope_parameters
-        own = rope.partial_rotary_factor if isinstance(rope, Rope) else None
-        return int(self.head_size * (own or self.partial_rotary_factor))
-
-    @property
     def attention_scale(self) -> float:
         return float(self.head_size**-0.5)
 
+    @property
+    def max_positions(self) -> int:
+        """The longest sequence for which the model that is built gives the checkpoint's tokens."""
+        return min(self.rope(x).reach(self.max_position_embeddings) for x in (False, True))
+
     def notes(self) -> list[str]:
         """What a build leaves out of the checkpoint, for its user to read."""
-        if not self.is_text_part:
-            return []
-        return ["Only the text part of this checkpoint is built. Images and audio are left out."]
+        notes = []
+        if self.is_text_part:
+            notes.append("Only the text part is built: images, audio and video are left out.")
+        if self.max_positions < self.max_position_embeddings:
+            notes.append(
+                f"The context is limited to {self.max_positions:,} positions, past which LongRoPE "
+                "changes the angles of every position. For a model that always has the long "
+                "context's angles, copy long_factor over short_factor in config.json."
+            )
+        return notes
+
+    def slides(self, layer: int) -> bool:
+        return False
 
     def window(self, layer: int) -> int:
         """How many positions, its own included, a token attends to in this layer; 0 for all."""
         return 0
 
-    def frequencies(self, layer: int) -> NDArray[np.float32]:
-        rope = self.rope_scaling or self.rope_parameters or Rope()
+    def attention(self, layer: int) -> AttentionSpec:
+        heads = self.num_attention_heads, self.kv_heads, self.head_size
+        return AttentionSpec(*heads, self.window(layer), self.attention_scale)
+
+    def has_cache(self, layer: int) -> bool:
+        """Whether the layer keeps keys and values of its own."""
+        return True
+
+    def cache_index(self, layer: int) -> int:
+        """The layer's place among those that have a cache, by which `KVCache` knows it."""
+        return sum(map(self.has_cache, range(layer)))
+
+    def caches(self) -> list[AttentionSpec]:
+        """The attention of each layer that keeps keys and values."""
+        return [self.attention(x) for x in range(self.num_hidden_layers) if self.has_cache(x)]
+
+    def rope(self, slides: bool) -> Rope:
+        """The RoPE settings of a sliding or a full layer, gathered from wherever they are given."""
+        given = self.rope_scaling or self.rope_parameters or Rope()
         if original := self.original_max_position_embeddings:
-            rope = rope.model_copy(update={"original_max_position_embeddings": original})
-        return rope.frequencies(self.rotary_size, self.rope_theta, self.max_position_embeddings)
+            given = given.model_copy(update={"original_max_position_embeddings": original})
+        return given.with_defaults(
+            rope_theta=self.rope_theta, partial_rotary_factor=self.partial_rotary_factor
+        )
+
+    def rotary(self, layer: int) -> Rotary | None:
+        """How the layer turns its queries and keys; None if it does not."""
+        head_dim = self.attention(layer).head_dim
+        return self.rope(self.slides(layer)).rotary(head_dim, self.max_position_embeddings)
 
 
 class SlidingSettings(DecoderSettings, frozen=True):
@@ -232,4 +354,6 @@ class SlidingSettings(DecoderSettings, frozen=True):
         raise NotImplementedError
 
     def window(self, layer: int) -> int:
-        return self.sliding_window if self.sliding_window and self.slides(layer) else 0
+        # A window that no sequence outgrows would only make the cache a ring that cannot rewind.
+        window = self.sliding_window if self.sliding_window and self.slides(layer) else 0
+        return window if window < self.max_positions else 0

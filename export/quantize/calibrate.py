@@ -15,6 +15,7 @@ from ..evaluation import evaluate
 from ..formats import FORMATS
 from ..graph import Graph, is_composite, trace
 from ..language import LanguageModel
+from ..ops.capping import uncapped
 from ..ops.layers import EMBED, LINEAR
 from ..primitives import Parameter
 from ..progress import Progress
@@ -48,7 +49,7 @@ def calibrate(
 
     def forward(tokens: Tensor) -> Tensor:
         cache = PassageCache(model.attention, 2 * len(passages), passages.shape[1])
-        return model.logits(model.hidden(tokens, cache))
+        return uncapped(model.logits(model.hidden(tokens, cache)))
 
     graph = trace(forward, TensorType([len(ids)], DType.I32))
     calibration = _Calibration(graph, plan, progress)

@@ -8,6 +8,7 @@ from ..checkpoint import Checkpoint
 from ..formats import FORMATS, WeightFormat
 from ..graph import is_composite, trace
 from ..language import LanguageModel
+from ..ops.capping import uncapped
 from ..ops.layers import LINEAR
 from ..primitives import Parameter
 from ..progress import Progress, silent
@@ -51,7 +52,7 @@ def sensitive_matrices(model: LanguageModel) -> list[Parameter]:
             return super().attend(layer, q, k, v, **options)
 
     def forward(ids: Tensor) -> Tensor:
-        return model.logits(model.hidden(ids, Watching(model.attention, 1, 1)))
+        return uncapped(model.logits(model.hidden(ids, Watching(model.attention, 1, 1))))
 
     outputs = trace(forward, TensorType([1], DType.I32)).outputs
     linear = (y.node.operands[1] for y in (*outputs, *made) if is_composite(y, LINEAR))

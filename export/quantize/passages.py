@@ -16,8 +16,17 @@ from ..checkpoint.files import read_start
 from ..errors import SkdeployError
 from ..evaluation import evaluate
 from ..graph import trace
-from ..language import AttentionSpec, HeadNorm, KVCache, LanguageModel, to_heads
+from ..language import (
+    AttentionSpec,
+    HeadNorm,
+    KVCache,
+    LanguageModel,
+    attend_causally,
+    to_heads,
+    value_heads,
+)
 from ..ops import Rotation
+from ..recurrent import Recurrence, RecurrentSpec
 from ..shapes import DType, TensorType
 from ..tensor import Tensor
 from .blocks import Floats
@@ -65,6 +74,13 @@ class PassageCache(KVCache):
         super().__init__(layers, 0, count * length)
         self.positions = ops.constant(np.tile(np.arange(length), count), DType.I32)
         self.count = count
+        self._kept: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def recur(self, name: str, spec: RecurrentSpec, layer: Recurrence, *inputs: Tensor) -> Tensor:
+        state = ops.constant(0).broadcast_to(spec.state_shape(self.count))
+        by_position = (x.reshape(self.count, -1, x.shape[1]).transpose(1, 0, 2) for x in inputs)
+        result, _ = layer(state, *by_position)
+        return result.transpose(1, 0, *range(2, result.ndim)).reshape(-1, *result.shape[2:])
 
     def stored(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Returns the heads as attention multiplies them."""
@@ -82,17 +98,23 @@ class PassageCache(KVCache):
         k_norm: HeadNorm | None = None,
     ) -> Tensor:
         spec = self.layers[layer]
+        self._kept[layer] = to_heads(k, spec.head_dim, k_norm, rotation), value_heads(v, spec)
+        return self.attend_shared(layer, q, rotation=rotation, q_norm=q_norm)
 
-        def batch(x: Tensor, norm: HeadNorm | None, rotation: Rotation | None) -> Tensor:
-            heads = to_heads(x, spec.head_dim, norm, rotation)
-            return heads.reshape(heads.shape[1], self.count, -1, spec.head_dim).transpose(
-                1, 0, 2, 3
-            )
-
-        operands = self.stored(
-            batch(q, q_norm, rotation), batch(k, k_norm, rotation), batch(v, None, None)
+    def attend_shared(
+        self,
+        layer: int,
+        q: Tensor,
+        *,
+        rotation: Rotation | None = None,
+        q_norm: HeadNorm | None = None,
+    ) -> Tensor:
+        spec = self.layers[layer]
+        batches = (
+            heads.reshape(heads.shape[1], self.count, -1, spec.head_dim).transpose(1, 0, 2, 3)
+            for heads in (to_heads(q, spec.head_dim, q_norm, rotation), *self._kept[layer])
         )
-        attended = ops.sdpa(*operands, scale=spec.scale, causal=True, window=spec.window)
+        attended = attend_causally(spec, *self.stored(*batches))
         return attended.transpose(0, 2, 1, 3).reshape(*q.shape)
 
 

@@ -16,6 +16,7 @@ from ..evaluation import evaluate
 from ..formats import BLOCK, FORMATS
 from ..graph import is_composite, trace
 from ..language import LanguageModel
+from ..ops.capping import uncapped
 from ..ops.layers import LINEAR
 from ..primitives import Parameter
 from ..progress import Progress, silent
@@ -106,10 +107,10 @@ def plan_shortlist(
 
 
 def head_matrix(model: LanguageModel) -> Parameter | None:
-    """Returns the matrix whose product gives the logits, if nothing follows that product."""
+    """Returns the matrix whose product gives the logits, if at most a soft cap follows it."""
 
     def forward(ids: Tensor) -> Tensor:
-        return model.logits(model.hidden(ids, PassageCache(model.attention, 1, 1)))
+        return uncapped(model.logits(model.hidden(ids, PassageCache(model.attention, 1, 1))))
 
     [logits] = trace(forward, TensorType([1], DType.I32)).outputs
     is_plain = is_composite(logits, LINEAR) and len(logits.node.operands) == 2
@@ -117,7 +118,7 @@ def head_matrix(model: LanguageModel) -> Parameter | None:
 
 
 def _head_inputs(model: LanguageModel, hidden: Floats) -> Floats:
-    graph = trace(lambda x: model.logits(x).node.operands[0], TensorType(hidden.shape))
+    graph = trace(lambda x: uncapped(model.logits(x)).node.operands[0], TensorType(hidden.shape))
     return evaluate(graph, hidden)[0]
 
 

@@ -22,7 +22,7 @@ def logits_along(model, case):
     return reference_logits(model, ids, start=len(case.prompt_ids) - 1)
 
 
-@pytest.mark.parametrize("family", checkpoints.FAMILIES)
+@pytest.mark.parametrize("family", checkpoints.ALL_FAMILIES)
 def test_family_matches_transformers(family):
     model = load_model(Checkpoint.open(checkpoints.tiny(family)))
     for case in checkpoints.reference(family):

@@ -34,6 +34,9 @@ SMOLLM2_PROMPTS = [
     f"Here is a day's sensor log.\n{SENSOR_LOG}\nDescribe what happened in the kitchen.",
 ]
 
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 100}
+LONGROPE = {"type": "longrope"} | dict.fromkeys(("short_factor", "long_factor"), (1, 2, 3, 4, 5, 6))
+
 # Settings that the tiny checkpoints leave out, each as (family, changes to its config).
 VARIANTS = [
     ("llama", {"attention_bias": True, "mlp_bias": True, "hidden_act": "gelu"}),
@@ -55,6 +58,31 @@ VARIANTS = [
             }
         },
     ),
+    ("gemma3", {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}),
+    ("qwen2", {"rope_scaling": YARN}),
+    ("qwen3", {"rope_parameters": YARN | {"beta_fast": 4, "beta_slow": 0.5, "truncate": False}}),
+    ("llama", {"rope_scaling": YARN | {"factor": None, "mscale": 2.0, "mscale_all_dim": 0.7}}),
+    ("llama", {"rope_scaling": {"type": "yarn", "factor": 3.0, "attention_factor": 0.8}}),
+    ("gemma2", {"attn_logit_softcapping": None, "final_logit_softcapping": None}),
+    ("gemma4_text", {"hidden_size_per_layer_input": 0, "num_kv_shared_layers": 0}),
+    ("gemma4", {"attention_k_eq_v": True, "num_global_key_value_heads": 2, "rms_norm_eps": 0.1}),
+    (
+        "gemma4",
+        {
+            "per_layer_config": {"01": {"head_dim": 264}, "03": {"head_dim": 264}},
+            "use_bidirectional_attention": "vision",
+            "use_double_wide_mlp": False,
+        },
+    ),
+    ("granite", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": False}),
+    ("mistral", {"sliding_window": None}),
+    ("mistral", {"layer_types": ["full_attention", "sliding_attention"]}),
+    ("phi3", {"rope_scaling": None, "sliding_window": 30, "partial_rotary_factor": 0.5}),
+    ("phi3", {"rope_scaling": LONGROPE | {"type": "su", "factor": 2.0}}),
+    ("phi3", {"original_max_position_embeddings": 80}),
+    ("phi3", {"original_max_position_embeddings": 40, "rope_scaling": LONGROPE}),
+    ("smollm3", {"no_rope_layers": None, "no_rope_layer_interval": 3, "rope_scaling": None}),
+    ("smollm3", {"use_sliding_window": True, "sliding_window": 11}),
 ]
 
 
@@ -139,7 +167,7 @@ def smollm2_cases():
 
 
 def main(names):
-    sources = {family: tiny_cases(family) for family in checkpoints.FAMILIES}
+    sources = {family: tiny_cases(family) for family in checkpoints.ALL_FAMILIES}
     sources |= {"variants": variant_cases(), "smollm2": smollm2_cases()}
     sources["function_gemma_sized"] = function_gemma_sized_cases()
     for name in names or sources:

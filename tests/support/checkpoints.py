@@ -99,6 +99,88 @@ CONFIGS = {
     },
 }
 FAMILIES = tuple(CONFIGS)
+"""The families that tests of the whole toolkit run on. The rest are tested for what they add."""
+
+_SMALL = {
+    "pad_token_id": 0,
+    "vocab_size": 371,
+    "hidden_size": 60,
+    "intermediate_size": 70,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 1024,
+    "torch_dtype": "bfloat16",
+}
+_SLIDING, _FULL = "sliding_attention", "full_attention"
+CONFIGS |= {
+    # Caps this low change every score and logit.
+    "gemma2": _SMALL
+    | {
+        "head_dim": 24,
+        "query_pre_attn_scalar": 6,
+        "sliding_window": 21,
+        "attn_logit_softcapping": 2.5,
+        "final_logit_softcapping": 12.0,
+    },
+    # Written as Google's are: a multimodal checkpoint, with unused weights in the sharing layers.
+    "gemma4": _SMALL
+    | {
+        "hidden_size": 44,
+        "num_hidden_layers": 4,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 1,
+        "head_dim": 32,
+        "global_head_dim": 264,
+        "layer_types": [_SLIDING, _FULL, _SLIDING, _FULL],
+        "sliding_window": 19,
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        "hidden_size_per_layer_input": 10,
+        "vocab_size_per_layer_input": 371,
+        "final_logit_softcapping": 12.0,
+    },
+    "granite": _SMALL
+    | {
+        "embedding_multiplier": 1.5,
+        "attention_multiplier": 0.21,
+        "residual_multiplier": 0.6,
+        "logits_scaling": 1.7,
+        "rms_norm_eps": 0.01,
+        "tie_word_embeddings": True,
+    },
+    "mistral": _SMALL | {"head_dim": 14, "sliding_window": 33, "tie_word_embeddings": False},
+    # The longest case ends just short of where LongRoPE would change.
+    "phi3": _SMALL
+    | {
+        "hidden_size": 96,
+        "auto_map": {"AutoModelForCausalLM": "modeling_phi3.Phi3ForCausalLM"},
+        "partial_rotary_factor": 0.75,
+        "original_max_position_embeddings": 176,
+        "rope_scaling": {
+            "type": "longrope",
+            "short_factor": [1.0, 1.1, 1.3, 1.6, 2.0, 2.5],
+            "long_factor": [1.0, 2.0, 3.0, 4.0, 5.0, 6.0],
+        },
+        "sliding_window": 262_144,
+        "tie_word_embeddings": False,
+    },
+    "smollm3": _SMALL
+    | {
+        "num_hidden_layers": 3,
+        "no_rope_layers": [1, 0, 1],
+        "rope_theta": 300.0,
+        "rope_scaling": {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256},
+    },
+}
+ALL_FAMILIES = tuple(CONFIGS)
+CONFIGS |= {"gemma3": CONFIGS["gemma3_text"], "gemma4_text": CONFIGS["gemma4"]}
+
+# For each multimodal type: its tensors' prefix, and one that is not part of the text model.
+_MULTIMODAL = {
+    "gemma3": ("language_model.model.", "vision_tower.vision_model.encoder.layers.0.extra"),
+    "gemma4": ("model.language_model.", "model.audio_tower.layers.0.extra"),
+}
 
 FUNCTION_GEMMA = CONFIGS["gemma3_text"] | {
     "vocab_size": 262_144,
@@ -127,7 +209,7 @@ class Case:
 
 
 def reference(family):
-    """The cases for one of FAMILIES, "smollm2" or "function_gemma_sized"."""
+    """The cases for one of ALL_FAMILIES, "smollm2" or "function_gemma_sized"."""
     lines = (REFERENCE_FOLDER / f"{family}.jsonl").read_text(encoding="utf-8").splitlines()
     return [Case(**json.loads(line)) for line in lines]
 
@@ -153,11 +235,30 @@ def write(folder, family="llama", **changes):
     folder.mkdir(parents=True, exist_ok=True)
     config = {"model_type": family, "bos_token_id": BOS, "eos_token_id": EOS}
     config |= CONFIGS[family] | changes
-    save_file(random_tensors(config), folder / "model.safetensors", metadata={"format": "pt"})
+    tensors = random_tensors(config)
+    if family in _MULTIMODAL:
+        config, tensors = _multimodal(config, tensors)
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     write_tokenizer(folder, byte_level=family.startswith("qwen"))
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": EOS}))
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     return folder
+
+
+def _multimodal(text, tensors):
+    family = text["model_type"]
+    prefix, other = _MULTIMODAL[family]
+    config = {
+        "model_type": family,
+        "architectures": [f"{family.title()}ForConditionalGeneration"],
+        "hidden_size": 7,  # Trainers add this one, which is not the text model's.
+        "text_config": text | {"model_type": f"{family}_text"},
+    }
+    if family == "gemma3":  # transformers would make a full-sized one.
+        sizes = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+        config["vision_config"] = dict.fromkeys(sizes, 1)
+    renamed = {prefix + key.removeprefix("model."): values for key, values in tensors.items()}
+    return config, renamed | {other: np.ones((), np.float32)}
 
 
 def write_rounded(folder, family, plan):
@@ -178,14 +279,16 @@ def random_tensors(config):
     """Weights at scales where every layer matters and greedy output keeps changing."""
     random = np.random.RandomState(0)  # Unlike default_rng's, its stream never changes.
     dtype = _DTYPES[config.get("dtype") or config["torch_dtype"]]
-    norm_offset = 1 if config["model_type"] == "gemma3_text" else 0
+    norm_offset = 1 if config["model_type"].startswith(("gemma2", "gemma3")) else 0
     tensors = {}
     for key, shape in _shapes(config).items():
         values = random.standard_normal(shape).astype(np.float32)
         if key == "model.norm.weight":
             # Mixed signs keep a tied head from always predicting the token it was given.
             values = np.sign(values) + 0.2 * values - norm_offset
-        elif key.endswith("norm.weight"):
+        elif key.endswith("q_norm.weight") and config["model_type"].startswith("gemma4"):
+            values = (1 + 0.2 * values) * shape[0] ** -0.5  # Nothing else scales its scores.
+        elif key.endswith(("norm.weight", "layer_scalar")):
             values = 1 + 0.2 * values - norm_offset
         elif key.endswith("bias"):
             values *= 0.2
@@ -204,7 +307,36 @@ def _shapes(config):
     if not config.get("tie_word_embeddings", True):
         shapes["lm_head.weight"] = table
     for index in range(config["num_hidden_layers"]):
-        shapes |= {f"model.layers.{index}.{key}": shape for key, shape in _layer(config).items()}
+        layer = _gemma4_layer(config, index) if "global_head_dim" in config else _layer(config)
+        shapes |= {f"model.layers.{index}.{key}": shape for key, shape in layer.items()}
+    if size := config.get("hidden_size_per_layer_input"):
+        packed = size * config["num_hidden_layers"]
+        shapes |= {
+            "model.embed_tokens_per_layer.weight": (config["vocab_size_per_layer_input"], packed),
+            "model.per_layer_model_projection.weight": (packed, table[1]),
+            "model.per_layer_projection_norm.weight": (size,),
+        }
+    return shapes
+
+
+def _gemma4_layer(config, index):
+    own, width, size = {}, config["hidden_size"], config["hidden_size_per_layer_input"]
+    is_global = config["layer_types"][index] == _FULL
+    keys_are_values = is_global and config.get("attention_k_eq_v")
+    if is_global:
+        own["head_dim"] = config["global_head_dim"]
+    if keys_are_values:
+        own["num_key_value_heads"] = config["num_global_key_value_heads"]
+    shares = index >= config["num_hidden_layers"] - config["num_kv_shared_layers"]
+    if shares and config["use_double_wide_mlp"]:
+        own["intermediate_size"] = 2 * config["intermediate_size"]
+    shapes = _layer(config | own) | {"layer_scalar": (1,)}
+    if keys_are_values:
+        del shapes["self_attn.v_proj.weight"]
+    if size:
+        shapes["per_layer_input_gate.weight"] = size, width
+        shapes["per_layer_projection.weight"] = width, size
+        shapes["post_per_layer_input_norm.weight"] = (width,)
     return shapes
 
 
@@ -225,9 +357,15 @@ def _layer(config):
         "mlp.down_proj": (width, inner),
     }
     norms = {"input_layernorm": (width,), "post_attention_layernorm": (width,)}
-    if family in ("qwen3", "gemma3_text"):
+    if family == "phi3":
+        attention = {
+            "self_attn.qkv_proj": (queries + 2 * keys, width),
+            "self_attn.o_proj": (width, queries),
+        }
+        mlp = {"mlp.gate_up_proj": (2 * inner, width), "mlp.down_proj": (width, inner)}
+    if family.startswith(("qwen3", "gemma3", "gemma4")):
         norms |= {"self_attn.q_norm": (head_dim,), "self_attn.k_norm": (head_dim,)}
-    if family == "gemma3_text":
+    if family.startswith("gemma"):
         norms |= {"pre_feedforward_layernorm": (width,), "post_feedforward_layernorm": (width,)}
     biased = attention if config.get("attention_bias") else qkv if family == "qwen2" else {}
     biased = biased | (mlp if config.get("mlp_bias") else {})

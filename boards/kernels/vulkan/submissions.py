@@ -22,7 +22,7 @@ def tokens_per_submission(
     bytes_per_key: Counter[int] = Counter()
     for layer in layers:
         # Each head multiplies a key and a value, as f32.
-        bytes_per_key[layer.window] += 2 * 4 * layer.heads * layer.head_dim
+        bytes_per_key[layer.window] += 2 * 4 * layer.heads * layer.head_dim * (1 + layer.sharers)
     work = as_value(max(weight_bytes, 1))
     for window, size in bytes_per_key.items():
         work += (minimum(positions, window) if window else positions) * size
