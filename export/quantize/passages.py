@@ -1,5 +1,6 @@
 """Samples of text for a model to read at build time, as rows of ids."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,7 +13,7 @@ from tokenizers import Tokenizer
 
 from .. import ops
 from ..checkpoint import Checkpoint
-from ..checkpoint.files import read_start
+from ..checkpoint.files import TOKENIZER
 from ..errors import SkdeployError
 from ..evaluation import evaluate
 from ..graph import trace
@@ -36,10 +37,11 @@ _HELD_OUT_PASSAGES = 3
 
 
 def read_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
-    path = checkpoint.folder / "tokenizer.json"
-    content = read_start(path)
+    path = checkpoint.file(TOKENIZER)
+    if not (content := checkpoint.tokenizer()):
+        raise SkdeployError(f"There is no {path}, which calibration needs. Save the tokenizer.")
     try:
-        tokenizer = Tokenizer.from_str(content.decode("utf-8-sig"))
+        tokenizer = Tokenizer.from_str(json.dumps(content))
     except Exception as error:  # The library raises nothing more specific.
         raise SkdeployError(
             f"{path} is not a tokenizer ({error}). Save the tokenizer again."
