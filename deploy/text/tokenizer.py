@@ -1,4 +1,4 @@
-"""A checkpoint's tokenizer, giving the ids that transformers' AutoTokenizer gives."""
+"""A checkpoint's tokenizer, as its tokenizer.json and the settings beside that describe it."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -9,7 +9,7 @@ import tokenizers
 from ...export.errors import SkdeployError
 from .call_formats import MARKERS
 from .files import read_settings, read_text
-from .tokenizer_classes import Settings, choose_class, token_text
+from .tokenizer_classes import Settings, default_tokens, token_text
 
 MAX_CHARACTERS = 2_000_000
 """Longer text is refused before it is tokenised, which would take many seconds."""
@@ -34,17 +34,18 @@ class Tokenizer:
             )
         source = read_text(path)
         self.settings = _read_tokenizer_settings(folder)
-        kind = choose_class(read_settings(folder / "config.json"), self.settings, source)
+        defaults = default_tokens(read_settings(folder / "config.json"), self.settings, source)
         try:
             self._backend = tokenizers.Tokenizer.from_str(source)
         except Exception as error:  # The library raises nothing narrower.
             raise SkdeployError(f"{path} is not a valid tokenizer: {error}") from error
-        # Fine-tuning scripts leave their batch settings in the file.
+        # Fine-tuning scripts leave their settings for training in the file.
         self._backend.no_truncation()
         self._backend.no_padding()
-        kind.rebuild(self._backend, self.settings)
+        if isinstance(self._backend.model, tokenizers.models.BPE):
+            self._backend.model.dropout = None
 
-        named = _named_tokens({**kind.default_tokens, **self.settings})
+        named = _named_tokens({**defaults, **self.settings})
         self.special_tokens = {name: token_text(token) for name, token in named.items()}
         """What a chat template may use: `bos_token`, `eos_token` and the like."""
         self._add_tokens(folder, [*named.values(), *_unnamed_tokens(self.settings)])

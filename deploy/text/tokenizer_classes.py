@@ -1,96 +1,24 @@
-"""What transformers 5's tokenizer classes do to tokenizer.json.
+"""The special tokens that transformers' tokenizer classes assume where no file names them.
 
-These classes keep the file's vocabulary, merges and post-processor and replace the rest. The ids
-can differ: SmolLM2's file splits off digits, and its class, GPT2Tokenizer, does not.
+transformers 5's classes also replace the way in which tokenizer.json splits text. That is not done
+here, because the file is what the model was trained with: SmolLM2's splits off digits, and its
+class, GPT2Tokenizer, does not.
 """
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 from typing import Any
-
-from tokenizers import Regex, Tokenizer, decoders, normalizers, pre_tokenizers
 
 Settings = Mapping[str, Any]
 
-_QWEN_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
-    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
 _END = "<|endoftext|>"
-
-
-@dataclass(frozen=True)
-class TokenizerClass:
-    rebuild: Callable[[Tokenizer, Settings], None]
-    default_tokens: Mapping[str, str]
-
-
-def _reset_bpe(tokenizer: Tokenizer, *, byte_fallback: bool) -> None:
-    model = tokenizer.model
-    model.dropout = model.unk_token = None
-    model.ignore_merges = False
-    model.fuse_unk = model.byte_fallback = byte_fallback
-
-
-def _gpt2(tokenizer: Tokenizer, settings: Settings) -> None:
-    _reset_bpe(tokenizer, byte_fallback=False)
-    tokenizer.normalizer = None
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(
-        add_prefix_space=bool(settings.get("add_prefix_space"))
-    )
-    tokenizer.decoder = decoders.ByteLevel()
-
-
-def _qwen2(tokenizer: Tokenizer, settings: Settings) -> None:
-    _reset_bpe(tokenizer, byte_fallback=False)
-    tokenizer.normalizer = normalizers.NFC()
-    to_bytes = pre_tokenizers.ByteLevel(
-        add_prefix_space=bool(settings.get("add_prefix_space")), use_regex=False
-    )
-    words = pre_tokenizers.Split(Regex(_QWEN_WORDS), behavior="isolated")
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([words, to_bytes])
-    tokenizer.decoder = decoders.ByteLevel()
-
-
-def _piece_decoders() -> list[Any]:
-    return [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-
-
-def _llama(tokenizer: Tokenizer, settings: Settings) -> None:
-    _reset_bpe(tokenizer, byte_fallback=True)
-    steps, scheme = _piece_decoders(), "never"
-    if settings.get("add_prefix_space") is not False:
-        steps.append(decoders.Strip(content=" ", left=1))
-        scheme = "always" if settings.get("legacy") else "first"
-    tokenizer.normalizer = None
-    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace("▁", prepend_scheme=scheme, split=False)
-    tokenizer.decoder = decoders.Sequence(steps)
-
-
-def _gemma(tokenizer: Tokenizer, settings: Settings) -> None:
-    _reset_bpe(tokenizer, byte_fallback=True)
-    tokenizer.model.unk_token = token_text(settings.get("unk_token") or "<unk>")
-    tokenizer.normalizer = normalizers.Replace(" ", "▁")
-    tokenizer.pre_tokenizer = pre_tokenizers.Split(" ", behavior="merged_with_previous")
-    tokenizer.decoder = decoders.Sequence(_piece_decoders())
-
-
-_CLASSES = {
-    "GPT2Tokenizer": TokenizerClass(
-        _gpt2, {"bos_token": _END, "eos_token": _END, "unk_token": _END}
-    ),
-    "Qwen2Tokenizer": TokenizerClass(
-        _qwen2, {"eos_token": _END, "unk_token": _END, "pad_token": _END}
-    ),
-    "LlamaTokenizer": TokenizerClass(
-        _llama, {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
-    ),
-    "GemmaTokenizer": TokenizerClass(
-        _gemma, {f"{name}_token": f"<{name}>" for name in ("bos", "eos", "unk", "pad", "mask")}
-    ),
+_DEFAULT_TOKENS = {
+    "GPT2Tokenizer": {"bos_token": _END, "eos_token": _END, "unk_token": _END},
+    "Qwen2Tokenizer": {"eos_token": _END, "unk_token": _END, "pad_token": _END},
+    "LlamaTokenizer": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
+    "GemmaTokenizer": {f"{x}_token": f"<{x}>" for x in ("bos", "eos", "unk", "pad", "mask")},
 }
-_AS_SAVED = TokenizerClass(lambda tokenizer, settings: None, {})
 _FAMILY_CLASSES = {
+    "gemma2": "GemmaTokenizer",
     "gemma3": "GemmaTokenizer",
     "gemma3_text": "GemmaTokenizer",
     "qwen3": "Qwen2Tokenizer",
@@ -102,8 +30,8 @@ def token_text(token: str | Settings) -> str:
     return token if isinstance(token, str) else str(token["content"])
 
 
-def choose_class(config: Settings, settings: Settings, tokenizer_json: str) -> TokenizerClass:
-    """The class that AutoTokenizer picks, given config.json and tokenizer_config.json."""
+def default_tokens(config: Settings, settings: Settings, tokenizer_json: str) -> Mapping[str, str]:
+    """Returns those of the class that AutoTokenizer picks for these three files."""
     family = config.get("model_type", "")
     declared = settings.get("tokenizer_class") or config.get("tokenizer_class")
     name = (declared or _FAMILY_CLASSES.get(family, "")).removesuffix("Fast")
@@ -111,5 +39,5 @@ def choose_class(config: Settings, settings: Settings, tokenizer_json: str) -> T
     if family == "qwen2":
         name = "Qwen2Tokenizer"
     if name == "LlamaTokenizer" and '"ByteLevel"' in tokenizer_json:
-        return _AS_SAVED
-    return _CLASSES.get(name, _AS_SAVED)
+        return {}
+    return _DEFAULT_TOKENS.get(name, {})

@@ -5,7 +5,9 @@ Needs transformers. From the repository's root: python -m tests.reference.regene
 
 import json
 import tempfile
+from pathlib import Path
 
+import tokenizers
 import transformers
 
 from tests.support import text_cases
@@ -15,8 +17,19 @@ def join(ids):
     return " ".join(map(str, ids))
 
 
-def describe(name, folder):
+def load(folder):
+    """transformers 5 replaces parts of tokenizer.json with its class's own. This undoes that."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    if (folder / "tokenizer.json").exists():
+        saved = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+        for part in ("normalizer", "pre_tokenizer", "model", "decoder"):
+            setattr(tokenizer.backend_tokenizer, part, getattr(saved, part))
+    return tokenizer
+
+
+def describe(name, folder):
+    text_cases.FOLDERS[name](folder)
+    tokenizer = load(folder)
     cases = {}
     for text in text_cases.TEXTS:
         ids = tokenizer(text)["input_ids"]
@@ -32,9 +45,9 @@ def describe(name, folder):
 
 def main():
     reference = {"transformers": transformers.__version__}
-    with tempfile.TemporaryDirectory() as root:
-        for name in text_cases.FOLDERS:
-            reference[name] = describe(name, text_cases.write(name, root))
+    for name in text_cases.FOLDERS:
+        with tempfile.TemporaryDirectory() as folder:
+            reference[name] = describe(name, Path(folder))
     text_cases.REFERENCE_FILE.write_text(json.dumps(reference, indent=1) + "\n")
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
+from skdeploy.export.checkpoint.text_files import TextFiles
 from tests.support.checkpoints import REFERENCE_FOLDER, SMOLLM2
 
 REFERENCE_FILE = REFERENCE_FOLDER / "text.json"
@@ -31,6 +32,7 @@ TOOLS = [
 
 TEXTS = [
     "the cat",
+    "Total:  42\n\n1. it",
     " 12  12 in  the\n\n\tend ",
     "Cafe\u0301 naïve 日本語 🙂",
     'it\'s "$(rm x)" `y` {{ z }} \\ \r\n \x00',
@@ -89,15 +91,17 @@ def _byte_level(special, bos=None):
 
 
 def _pieces(special, bos):
-    """Converted from SentencePiece, the way transformers 4 did it for Llama 2."""
+    """Converted from SentencePiece, the way transformers 4 did it for Llama 2 and Gemma."""
     alphabet = ["<unk>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁"]
     tokenizer = _bpe(alphabet + [chr(code) for code in range(33, 127)], "▁", byte_fallback=True)
-    tokenizer.normalizer = normalizers.Sequence(
-        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
-    )
-    tokenizer.decoder = decoders.Sequence(
-        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-    )
+    tokenizer.normalizer = normalizers.Replace(" ", "▁")
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    if bos == "<s>":
+        tokenizer.normalizer = normalizers.Sequence(
+            [normalizers.Prepend("▁"), tokenizer.normalizer]
+        )
+        steps.append(decoders.Strip(" ", 1))
+    tokenizer.decoder = decoders.Sequence(steps)
     return _with_special(tokenizer, special, bos)
 
 
@@ -192,6 +196,16 @@ def _gpt2(folder):
     _save(folder, "llama", _byte_level(_QWEN_TOKENS), settings | {"chat_template": _SIMPLE})
 
 
+def _vocab_and_merges(folder, family, **settings):
+    """Saved by a slow tokenizer, with no tokenizer.json."""
+    tokenizer = _byte_level(_QWEN_TOKENS)
+    added = {i: t.__getstate__() for i, t in tokenizer.get_added_tokens_decoder().items()}
+    settings |= {"chat_template": _SIMPLE, "added_tokens_decoder": added}
+    _save(folder, family, tokenizer, settings)
+    (folder / "tokenizer.json").unlink()
+    tokenizer.model.save(str(folder))
+
+
 FOLDERS = {
     "smollm2": _smollm2,
     "function_gemma": _function_gemma,
@@ -201,12 +215,13 @@ FOLDERS = {
     "llama3": _llama3,
     "llama3_misdeclared": lambda folder: _llama3(folder, "LlamaTokenizer"),
     "llama2": _llama2,
-    "llama2_legacy": lambda folder: _llama2(folder, legacy=True),
     "llama2_no_prefix_space": lambda folder: _llama2(folder, add_prefix_space=False),
     "named_templates": _named_templates,
     "named_template_files": _named_template_files,
     "old_added_tokens": _old_added_tokens,
     "gpt2": _gpt2,
+    "slow_gpt2": lambda folder: _vocab_and_merges(folder, "llama", tokenizer_class="GPT2Tokenizer"),
+    "slow_qwen": lambda folder: _vocab_and_merges(folder, "qwen3"),
 }
 
 
@@ -214,6 +229,8 @@ def write(name, root):
     folder = Path(root) / name
     folder.mkdir()
     FOLDERS[name](folder)
+    if not (folder / "tokenizer.json").exists():
+        TextFiles.of(folder, folder).copy(folder)  # As a build does.
     return folder
 
 

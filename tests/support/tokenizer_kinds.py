@@ -117,7 +117,8 @@ def _llama3():
 
 
 def _qwen():
-    backend = byte_level()
+    backend = byte_level(pre_tokenizers.Split(Regex(LLAMA3_WORDS.replace("{1,3}", "")), "isolated"))
+    backend.normalizer = normalizers.NFC()
     backend.add_special_tokens(["<|im_start|>", "<|im_end|>"])
     backend.add_tokens([AddedToken(x, normalized=False) for x in ("<tool_call>", "<think>")])
     return loaded(backend, tokenizer_class="Qwen2Tokenizer")
@@ -125,6 +126,7 @@ def _qwen():
 
 def _gemma():
     backend = sentence_pieces()
+    backend.pre_tokenizer = pre_tokenizers.Split(" ", "merged_with_previous")
     backend.post_processor = _opening_with(backend, "<bos>")
     backend.add_special_tokens(["<start_of_turn>", "<start_function_call>", "<escape>"])
     runs = [character * count for character in "\n▁" for count in range(2, 6)]

@@ -1,6 +1,6 @@
 """Compiles a tokenizer into tokenizer.table, from which the board encodes and decodes text.
 
-The source is the tokenizer as `Tokenizer` has set it up, which can differ from tokenizer.json.
+The source is the tokenizer as `Tokenizer` has set it up, with the tokens that other files add.
 """
 
 import json
@@ -39,7 +39,7 @@ def compile_tokenizer(tokenizer: Tokenizer) -> bytes:
 def _check_model(model: Part, size: int) -> None:
     if model["type"] != "BPE":
         raise unsupported(f"a {model['type']} model")
-    for option in ("dropout", "continuing_subword_prefix", "end_of_word_suffix"):
+    for option in ("continuing_subword_prefix", "end_of_word_suffix"):
         if model[option]:
             raise unsupported(f"BPE with {option}")
     if len(model["vocab"]) != size:

@@ -310,7 +310,6 @@ _FIRST = pre_tokenizers.Metaspace(prepend_scheme="first")
 _AFTER_BYTES = pre_tokenizers.Sequence([pre_tokenizers.ByteLevel(), pre_tokenizers.Digits()])
 REFUSED = {
     "a Unigram model": lambda: tokenizers.Tokenizer(models.Unigram([("a", 0.0)])),
-    "dropout": lambda: byte_level(dropout=0.1),
     "end_of_word_suffix": lambda: byte_level(end_of_word_suffix="</w>"),
     "normalizer NFKC": lambda: with_parts(byte_level(), normalizer=normalizers.NFKC()),
     "Replace with a regular expression": lambda: with_parts(

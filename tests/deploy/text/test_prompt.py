@@ -220,3 +220,7 @@ def test_only_a_whole_word_of_the_system_prompt_names_a_tool(tmp_path):
 
     prompter = Prompter(text_cases.write("smollm2", tmp_path))
     assert lists_tools("You do research.") and not lists_tools("Use search(query).")
+
+
+def test_smollm2_splits_off_digits_as_it_did_in_training(load):
+    assert load("smollm2").ids("Total:  42", raw=True) == [17647, 42, 256, 36, 34]
