@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from .checkpoint import Checkpoint
 from .graph import trace
 from .language import GrowingCache, LanguageModel, recurrent_layers
 from .models import load_model
+from .opening import open_supported
 from .portable import Exported, check_output, write_export
 from .progress import Progress, silent
 from .quantize import WeightFormat, plan_weights
@@ -55,15 +55,20 @@ def export_model(
     model: str | Path,
     output: str | Path,
     *,
+    revision: str | None = None,
+    subfolder: str | None = None,
+    base: str | Path | None = None,
     composites: Policy = False,
     weights: WeightFormat = "q8",
     external_weights: bool | None = None,
     progress: Progress = silent,
 ) -> Exported:
-    """`export_functions` for a checkpoint, given as a folder or a Hugging Face id."""
+    """`export_functions` for a checkpoint, given as a folder or a Hugging Face id.
+
+    `revision`, `subfolder` and an adapter's `base` are as in `build`.
+    """
     check_output(output)
-    progress(f"Reading {model}", 0, 0)
-    checkpoint = Checkpoint.open(model, progress=progress)
+    checkpoint = open_supported(model, revision, subfolder, base, progress)
     if is_speech(checkpoint):
         listener = load_speech_model(checkpoint)
         entries, plan = speech_entries(listener), plan_speech_weights(listener, weights)
