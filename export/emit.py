@@ -91,9 +91,9 @@ class Emitter(ABC):
     @abstractmethod
     def weight(self, parameter: p.Parameter) -> Named: ...
 
+    @abstractmethod
     def scan(self, op: Scan, operands: Sequence[Named], stacked: TensorType) -> list[Named]:
         """Appends a loop, and returns the stacked rows and the last state."""
-        raise NotImplementedError
 
     @contextmanager
     def region(self) -> Iterator[None]:

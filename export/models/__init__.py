@@ -6,7 +6,20 @@ from dataclasses import dataclass
 from ..checkpoint import Checkpoint
 from ..errors import SkdeployError
 from ..language import LanguageModel
-from . import gemma2, gemma3, gemma4, granite, llama, mistral, phi3, qwen2, qwen3, smollm3
+from . import (
+    gemma2,
+    gemma3,
+    gemma4,
+    granite,
+    lfm2,
+    llama,
+    mistral,
+    phi3,
+    qwen2,
+    qwen3,
+    qwen3_5,
+    smollm3,
+)
 from .settings import DecoderSettings
 
 
@@ -28,12 +41,15 @@ FAMILIES: dict[str, Callable[[Checkpoint], LanguageModel]] = {
     "gemma4": Family(gemma4.Gemma4Settings, gemma4.load),
     "gemma4_text": Family(gemma4.Gemma4Settings, gemma4.load),
     "granite": Family(granite.GraniteSettings, granite.load),
+    "lfm2": Family(lfm2.Lfm2Settings, lfm2.load),
     "llama": Family(llama.LlamaSettings, llama.load),
     "ministral": Family(mistral.MistralSettings, mistral.load),
     "mistral": Family(mistral.MistralSettings, mistral.load),
     "phi3": Family(phi3.Phi3Settings, phi3.load),
     "qwen2": Family(qwen2.QwenSettings, qwen2.load),
     "qwen3": Family(qwen3.Qwen3Settings, qwen3.load),
+    "qwen3_5": Family(qwen3_5.Qwen35Settings, qwen3_5.load),
+    "qwen3_5_text": Family(qwen3_5.Qwen35Settings, qwen3_5.load),
     "smollm3": Family(smollm3.SmolLM3Settings, smollm3.load),
 }
 

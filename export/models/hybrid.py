@@ -1,30 +1,19 @@
 """What the families share in which only some layers attend, and the others are recurrent."""
 
-from typing import Annotated, Self
+from typing import Annotated
 
-from pydantic import Field, model_validator
+from pydantic import Field
 
 from ..language import KVCache
 from ..tensor import Tensor, derive
 from .layers import Scope
-from .settings import DecoderSettings
+from .settings import LayeredSettings
 
 Taps = Annotated[int, Field(ge=2, le=32)]
 """A kernel keeps a convolution's last inputs in registers."""
 
 
-class HybridSettings(DecoderSettings, frozen=True):
-    layer_types: tuple[str, ...] | None = None
-
-    @model_validator(mode="after")
-    def _check_layer_types(self) -> Self:
-        if self.layer_types is not None and len(self.layer_types) != self.num_hidden_layers:
-            raise ValueError(
-                f"layer_types lists {len(self.layer_types)} layers, "
-                f"but num_hidden_layers is {self.num_hidden_layers}."
-            )
-        return self
-
+class HybridSettings(LayeredSettings, frozen=True):
     def has_cache(self, layer: int) -> bool:
         if self.layer_types is None:
             return self.attends_by_default(layer)

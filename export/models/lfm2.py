@@ -1,6 +1,6 @@
 """LFM2: most layers mix tokens with a gated short convolution, and a few with attention."""
 
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 from pydantic import Field
 
@@ -111,7 +111,7 @@ class Lfm2Block:
         self.ffn_norm = RMSNorm(scope / "ffn_norm", width, eps)
         self.feed_forward = FeedForward(scope / "feed_forward", width, settings.feed_forward_size)
 
-    def __call__(self, x: Tensor, cache: KVCache, rotation: Rotation | None) -> Tensor:  # [tokens, hidden]
+    def __call__(self, x: Tensor, cache: KVCache, rotation: Rotation | None) -> Tensor:
         x = x + self.operator(self.operator_norm(x), cache, rotation)
         return x + self.feed_forward(self.ffn_norm(x))
 

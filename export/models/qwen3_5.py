@@ -141,7 +141,7 @@ class Qwen35Block:
         self.post_attention_layernorm = GemmaNorm(scope / "post_attention_layernorm", width, eps)
         self.mlp = GatedMLP(scope / "mlp", settings)
 
-    def __call__(self, x: Tensor, cache: KVCache, rotation: Rotation | None) -> Tensor:  # [tokens, hidden]
+    def __call__(self, x: Tensor, cache: KVCache, rotation: Rotation | None) -> Tensor:
         x = x + self.mixer(self.input_layernorm(x), cache, rotation)
         return x + self.mlp(self.post_attention_layernorm(x))
 

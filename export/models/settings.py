@@ -326,11 +326,10 @@ class DecoderSettings(Settings, frozen=True):
         return self.rope(self.slides(layer)).rotary(head_dim, self.max_position_embeddings)
 
 
-class SlidingSettings(DecoderSettings, frozen=True):
-    """A family in which some layers attend only to a window of recent positions."""
+class LayeredSettings(DecoderSettings, frozen=True):
+    """A family whose layers are of several types."""
 
-    sliding_window: Count | None = 4096
-    layer_types: tuple[LayerType, ...] | None = None
+    layer_types: tuple[str, ...] | None = None
 
     @model_validator(mode="after")
     def _check_layer_types(self) -> Self:
@@ -339,6 +338,17 @@ class SlidingSettings(DecoderSettings, frozen=True):
                 f"layer_types lists {len(self.layer_types)} layers, "
                 f"but num_hidden_layers is {self.num_hidden_layers}."
             )
+        return self
+
+
+class SlidingSettings(LayeredSettings, frozen=True):
+    """A family in which some layers attend only to a window of recent positions."""
+
+    sliding_window: Count | None = 4096
+    layer_types: tuple[LayerType, ...] | None = None
+
+    @model_validator(mode="after")
+    def _check_window(self) -> Self:
         listed = range(len(self.layer_types)) if self.layer_types else [0]
         if self.sliding_window is None and any(map(self.slides, listed)):
             raise ValueError("some layers are sliding_attention, but there is no sliding_window.")

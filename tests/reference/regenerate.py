@@ -83,6 +83,11 @@ VARIANTS = [
     ("phi3", {"original_max_position_embeddings": 40, "rope_scaling": LONGROPE}),
     ("smollm3", {"no_rope_layers": None, "no_rope_layer_interval": 3, "rope_scaling": None}),
     ("smollm3", {"use_sliding_window": True, "sliding_window": 11}),
+    ("lfm2", {"conv_L_cache": 5, "conv_bias": False, "norm_eps": 0.1}),
+    ("lfm2", {"layer_types": ["conv", "full_attention", "conv"], "rope_theta": 20.0}),
+    ("qwen3_5", {"linear_conv_kernel_dim": 2, "rms_norm_eps": 0.1}),
+    ("qwen3_5_text", {"linear_num_key_heads": 6, "tie_word_embeddings": False}),
+    ("qwen3_5_text", {"attention_bias": True, "linear_value_head_dim": 48}),
 ]
 
 

@@ -16,6 +16,7 @@ import numpy as np
 from safetensors.numpy import load_file, save_file
 
 from skdeploy.export.primitives import Parameter
+from tests.support import recurrent_checkpoints
 from tests.support.tiny_tokenizers import BOS, EOS, SPECIAL_TOKENS, write_tokenizer
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -173,13 +174,16 @@ CONFIGS |= {
         "rope_scaling": {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256},
     },
 }
+CONFIGS |= recurrent_checkpoints.CONFIGS
 ALL_FAMILIES = tuple(CONFIGS)
 CONFIGS |= {"gemma3": CONFIGS["gemma3_text"], "gemma4_text": CONFIGS["gemma4"]}
+CONFIGS["qwen3_5"] = CONFIGS["qwen3_5_text"]
 
 # For each multimodal type: its tensors' prefix, and one that is not part of the text model.
 _MULTIMODAL = {
     "gemma3": ("language_model.model.", "vision_tower.vision_model.encoder.layers.0.extra"),
     "gemma4": ("model.language_model.", "model.audio_tower.layers.0.extra"),
+    "qwen3_5": ("model.language_model.", "mtp.layers.0.extra"),
 }
 
 FUNCTION_GEMMA = CONFIGS["gemma3_text"] | {
@@ -279,11 +283,13 @@ def random_tensors(config):
     """Weights at scales where every layer matters and greedy output keeps changing."""
     random = np.random.RandomState(0)  # Unlike default_rng's, its stream never changes.
     dtype = _DTYPES[config.get("dtype") or config["torch_dtype"]]
-    norm_offset = 1 if config["model_type"].startswith(("gemma2", "gemma3")) else 0
+    norm_offset = 1 if config["model_type"].startswith(("gemma2", "gemma3", "qwen3_5")) else 0
     tensors = {}
     for key, shape in _shapes(config).items():
         values = random.standard_normal(shape).astype(np.float32)
-        if key == "model.norm.weight":
+        if (own := recurrent_checkpoints.adjusted(key, values)) is not None:
+            values = own
+        elif key in ("model.norm.weight", "model.embedding_norm.weight"):
             # Mixed signs keep a tied head from always predicting the token it was given.
             values = np.sign(values) + 0.2 * values - norm_offset
         elif key.endswith("q_norm.weight") and config["model_type"].startswith("gemma4"):
@@ -303,11 +309,15 @@ def random_tensors(config):
 
 def _shapes(config):
     table = (config["vocab_size"], config["hidden_size"])
-    shapes = {"model.embed_tokens.weight": table, "model.norm.weight": table[1:]}
+    norm = "embedding_norm" if config["model_type"] == "lfm2" else "norm"
+    shapes = {"model.embed_tokens.weight": table, f"model.{norm}.weight": table[1:]}
     if not config.get("tie_word_embeddings", True):
         shapes["lm_head.weight"] = table
     for index in range(config["num_hidden_layers"]):
-        layer = _gemma4_layer(config, index) if "global_head_dim" in config else _layer(config)
+        if config["model_type"].startswith(("lfm2", "qwen3_5")):
+            layer = recurrent_checkpoints.layer_shapes(config, index)
+        else:
+            layer = _gemma4_layer(config, index) if "global_head_dim" in config else _layer(config)
         shapes |= {f"model.layers.{index}.{key}": shape for key, shape in layer.items()}
     if size := config.get("hidden_size_per_layer_input"):
         packed = size * config["num_hidden_layers"]
