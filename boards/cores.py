@@ -11,12 +11,18 @@ LITTLE_PARTS = frozenset(
 """The cores that run instructions in order, by their `CPU part` in /proc/cpuinfo."""
 
 
+def listed_cores(cpuinfo: str) -> list[int]:
+    return [int(core) for core in re.findall(r"^processor\s*: (\d{1,9})\b", cpuinfo, re.M)]
+
+
+def listed_parts(cpuinfo: str) -> list[int]:
+    return [int(x, 16) for x in re.findall(r"^CPU part\s*: (0x[0-9a-f]{1,9})\b", cpuinfo, re.M)]
+
+
 def big_cores(cores: tuple[int, ...], cpuinfo: str) -> tuple[int, ...]:
     """Leaves out the little cores of a chip that also has others. Clock speeds play no part."""
-    little, core = set(), None
-    for key, value in re.findall(r"^(processor|CPU part)\s*: (0x[0-9a-f]+|\d+)$", cpuinfo, re.M):
-        if key == "processor":
-            core = int(value, 0)
-        elif int(value, 16) in LITTLE_PARTS:
-            little.add(core)
+    listed, parts = listed_cores(cpuinfo), listed_parts(cpuinfo)
+    if len(parts) != len(listed):  # Older kernels list all the cores, then the type of only one.
+        return cores
+    little = {core for core, part in zip(listed, parts, strict=True) if part in LITTLE_PARTS}
     return tuple(core for core in cores if core not in little) or cores

@@ -11,6 +11,7 @@ from tests.support.constructed_boards import facts_of
 from tests.support.needs import need
 
 A53, A55, A72, A76, A510, A710, X2 = 0xD03, 0xD05, 0xD08, 0xD0B, 0xD46, 0xD47, 0xD48
+OLD_KERNEL = "".join(f"processor\t: {core}\n" for core in range(4)) + "CPU part\t: 0xd03\n"
 PROGRAM = """
 #include <stdio.h>
 #include <stdlib.h>
@@ -51,6 +52,10 @@ def test_eight_cores_of_one_type_at_two_clocks_all_work():
     assert s912.big_cores == (4, 5, 6, 7, 0, 1, 2, 3)
 
 
+def test_one_type_listed_for_all_cores_leaves_none_out():
+    assert big_cores((0, 1, 2, 3), OLD_KERNEL) == (0, 1, 2, 3)
+
+
 def test_the_runtime_chooses_the_same(tmp_path):
     need("cc")
     program, listing, seeded = tmp_path / "cores", tmp_path / "cpuinfo", random.Random(0)
@@ -64,3 +69,5 @@ def test_the_runtime_chooses_the_same(tmp_path):
         allowed = sorted(seeded.sample(range(len(parts)), len(parts) if parts is every_part else 5))
         chosen = subprocess.check_output([program, listing, *map(str, allowed)]).split()
         assert tuple(map(int, chosen)) == big_cores(tuple(allowed), cpuinfo(parts))
+    listing.write_text(OLD_KERNEL)
+    assert subprocess.check_output([program, listing, *"0123"]) == b"0 1 2 3 "

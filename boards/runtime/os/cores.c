@@ -25,13 +25,16 @@ cpu_set_t big_cpus(cpu_set_t cpus, const char *cpuinfo) {
   if (!file) return cpus;
   cpu_set_t big = cpus;
   char line[256];
-  unsigned cpu = CPU_SETSIZE, part;
+  unsigned cpu = CPU_SETSIZE, part, untyped = 0;
   while (fgets(line, sizeof line, file)) {
-    if (sscanf(line, "processor : %u", &cpu) == 1 || cpu >= CPU_SETSIZE) continue;
-    if (sscanf(line, "CPU part : %x", &part) == 1 && is_little(part)) CPU_CLR(cpu, &big);
+    if (sscanf(line, "processor : %u", &cpu) == 1) untyped++;
+    if (sscanf(line, "CPU part : %x", &part) != 1) continue;
+    untyped--;
+    if (cpu < CPU_SETSIZE && is_little(part)) CPU_CLR(cpu, &big);
   }
   fclose(file);
-  return CPU_COUNT(&big) ? big : cpus;
+  // Older kernels list all the cores, and then the type of only one.
+  return CPU_COUNT(&big) && !untyped ? big : cpus;
 }
 
 static unsigned first_sibling(unsigned cpu) {
