@@ -3,12 +3,13 @@
 import re
 import shlex
 import struct
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from ..export.errors import SkdeployError
-from .cores import big_cores
+from .cores import big_cores, listed_cores, listed_parts
 from .features import Arch, arch_of, cpuinfo_words, features_of
 
 _SECTION = re.compile(r"^@skdeploy (.+)\n", re.MULTILINE)
@@ -67,6 +68,8 @@ class Facts:
     """Those that pushes and runs need. A BusyBox may be built without any of them."""
     has_vulkan: bool = False
     """Whether it has a Vulkan loader or a GPU, which are then worth asking about."""
+    android_level: int | None = None
+    """Android's API level, if `libc` is android and the device tells it."""
 
 
 def gather_facts(run: Callable[[str], str], folder: str) -> Facts:
@@ -82,26 +85,28 @@ def facts_script(folder: str) -> str:
 
 def parse_facts(output: str) -> Facts:
     _, *parts = _SECTION.split(output.replace("\r\n", "\n"))
-    sections = {name: text.strip() for name, text in zip(parts[::2], parts[1::2], strict=True)}
+    sections = defaultdict(str, zip(parts[::2], map(str.strip, parts[1::2]), strict=True))
     if "end" not in sections:
         raise SkdeployError(
             "The board's shell did not run the script that gathers its facts; it needs a POSIX sh. "
             f"It printed: {output.strip()[-200:]!r}"
         )
-    kernel, _, machine = sections["uname"].rpartition(" ")
+    kernel, _, machine = _shown(sections["uname"]).rpartition(" ")
     arch, bits = _userland(_octal_bytes(sections["elf"]), machine)
     cores = _allowed_cores(sections["allowed"], sections["cpuinfo"])
-    libraries = sections.get(f"libraries {arch}", "")
+    libraries = sections[f"libraries {arch}"]
     glibc = _glibc_version(libraries)
     other_libc = "musl" if "ld-musl" in sections["musl"] else "unknown"
+    other_libc = "android" if sections["android"] else other_libc
+    level = re.match(r"level (\d{1,9})\b", sections["android"])
     return Facts(
-        model=sections["model"],
+        model=_shown(sections["android"].partition("\n")[2] or sections["model"]),
         compatible=tuple(sections["compatible"].split()),
         kernel=kernel,
         machine=machine,
         arch=arch,
         bits=bits,
-        cpu=_cpu_name(sections["cpuinfo"]),
+        cpu=_shown(_cpu_name(sections["cpuinfo"])),
         cpu_features=_features(arch, bits, sections) if arch else (),
         cores=cores,
         big_cores=_fastest_first(
@@ -110,24 +115,34 @@ def parse_facts(output: str) -> Facts:
         libc=f"glibc {glibc[0]}.{glibc[1]}" if glibc else other_libc,
         glibc=glibc,
         has_libstdcxx="libstdc++" in libraries,
-        memory_bytes=_meminfo(sections["meminfo"], "MemTotal"),
+        memory_bytes=_meminfo(sections["meminfo"], "MemTotal") or None,
         available_bytes=_meminfo(sections["meminfo"], "MemAvailable"),
         folder=_folder(sections),
-        gpu_nodes={line[2:]: line[0] == "y" for line in sections["gpu"].splitlines()},
+        gpu_nodes={
+            node: may == "y" for may, node in re.findall(r"(?m)^([yn]) (.+)", sections["gpu"])
+        },
         own_runner=sections["runner"] or None,
-        missing_programs=tuple(sections.get("missing", "").split()),
-        has_vulkan=bool(sections.get("vulkan") or sections["gpu"]),
+        missing_programs=tuple(sections["missing"].split()),
+        has_vulkan=bool(sections["vulkan"] or sections["gpu"]),
+        android_level=int(level[1]) if level and not glibc else None,
     )
 
 
+def _shown(text: str) -> str:
+    """Returns a name that the board gave, without what a terminal would obey."""
+    return "".join(filter(str.isprintable, text))
+
+
 def _octal_bytes(dump: str) -> bytes:
-    """The bytes in the output of `od -b`."""
-    return bytes(int(word, 8) for line in dump.splitlines() for word in line.split()[1:])
+    """Returns the bytes in the output of `od -b`, or none if it is something else."""
+    words = [word for line in dump.splitlines() for word in line.split()[1:]]
+    is_octal = all(re.fullmatch("[0-3][0-7][0-7]", word) for word in words)
+    return bytes(int(word, 8) for word in words) if is_octal else b""
 
 
 def _userland(header: bytes, machine: str) -> tuple[Arch | None, int]:
     """32-bit systems often run a 64-bit kernel, so a program's ELF header outranks `uname`."""
-    if header.startswith(b"\x7fELF"):
+    if header.startswith((b"\x7fELF\1", b"\x7fELF\2")) and len(header) >= 20:
         bits = 32 * header[4]
         return _ELF_MACHINES.get((bits, int.from_bytes(header[18:20], "little"))), bits
     return arch_of(machine), 64 if "64" in machine else 32
@@ -173,37 +188,38 @@ _ARM_CORES = {
 
 
 def _cpu_name(cpuinfo: str) -> str:
-    parts = re.findall(r"^CPU part\s*: (0x[0-9a-f]+)", cpuinfo, re.MULTILINE)
-    names = [_ARM_CORES.get(int(part, 16), f"ARM part {part}") for part in parts]
+    names = [_ARM_CORES.get(part, f"ARM part {part:#05x}") for part in listed_parts(cpuinfo)]
     names = names or re.findall(r"^model name\s*: (.+)", cpuinfo, re.MULTILINE)
     return " + ".join(dict.fromkeys(names)) or "unknown"
 
 
 def _allowed_cores(allowed: str, cpuinfo: str) -> tuple[int, ...]:
-    online = [int(core) for core in re.findall(r"^processor\s*: (\d+)", cpuinfo, re.MULTILINE)]
-    spans = [(int(low), int(high or low)) for low, high in re.findall(r"(\d+)(?:-(\d+))?", allowed)]
+    online = list(dict.fromkeys(listed_cores(cpuinfo)))
+    listed = re.findall(r"(\d{1,9})(?:-(\d{1,9}))?", allowed)
+    spans = [(int(low), int(high or low)) for low, high in listed]
     cores = [core for core in online if any(low <= core <= high for low, high in spans)]
     return tuple(cores or online)
 
 
 def _fastest_first(cores: tuple[int, ...], listing: str) -> tuple[int, ...]:
-    speed = {int(core): int(value) for core, value in re.findall(r"/cpu(\d+)/.*:(\d+)", listing)}
+    found = re.findall(r"/cpu(\d{1,9})/.*:(\d{1,18})", listing)
+    speed = {int(core): int(value) for core, value in found}
     return tuple(sorted(cores, key=lambda core: -speed.get(core, 0)))
 
 
 def _glibc_version(libraries: str) -> tuple[int, int] | None:
-    found = re.search(r"^GNU C Library.* version (\d+)\.(\d+)", libraries, re.MULTILINE)
+    found = re.search(r"^GNU C Library.* version (\d{1,9})\.(\d{1,9})", libraries, re.MULTILINE)
     return (int(found[1]), int(found[2])) if found else None
 
 
 def _meminfo(meminfo: str, key: str) -> int | None:
-    found = re.search(rf"^{key}:\s*(\d+) kB", meminfo, re.MULTILINE)
+    found = re.search(rf"^{key}:\s*(\d{{1,15}}) kB", meminfo, re.MULTILINE)
     return int(found[1]) * 1024 if found else None
 
 
 def _folder(sections: dict[str, str]) -> Folder:
     path = sections["folder"]
-    free = re.search(r"\s(\d+)\s+\d+%\s", sections["df"])
+    free = re.search(r"\s(\d{1,15})\s+\d+%\s", sections["df"])
     options = _mount_options(path, sections["mounts"])
     return Folder(
         path=path,
@@ -217,8 +233,9 @@ def _mount_options(path: str, mounts: str) -> list[str]:
     """The options of the deepest mount above `path`; of two at one point, the later."""
     options: list[str] = []
     depth = 0
-    for fields in (line.split() for line in mounts.splitlines()):
-        point = PurePosixPath(re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), fields[1]))
+    # Linux escapes only spaces, tabs and line breaks, and the source may have no name.
+    for place, flags in re.findall(r"(?m)^(?:[^ \n]* )?(/[^ \n]*) [^/ \n]+ ([^ \n]+)", mounts):
+        point = PurePosixPath(re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), place))
         if PurePosixPath(path).is_relative_to(point) and len(point.parts) >= depth:
-            options, depth = fields[3].split(","), len(point.parts)
+            options, depth = flags.split(","), len(point.parts)
     return options

@@ -27,15 +27,22 @@ libraries x86_64 /lib64/ld-linux-x86-64.so.2 x86_64-linux-gnu
 libraries aarch64 /lib/ld-linux-aarch64.so.1 aarch64-linux-gnu
 libraries armv7 /lib/ld-linux-armhf.so.3 arm-linux-gnueabihf
 section musl; for loader in /lib/ld-musl-*; do [ -e "$loader" ] && echo "$loader"; done
+section android
+if [ -e /system/bin/linker ] || [ -e /system/bin/linker64 ]; then
+  echo "level $(getprop ro.build.version.sdk)"
+  getprop ro.product.model
+fi
 section gpu
 for node in /dev/mali[0-9]* /dev/dri/renderD*; do
   if [ -r "$node" ] && [ -w "$node" ]; then echo "y $node"; elif [ -e "$node" ]; then echo "n $node"; fi
 done
 section vulkan
-for loader in /usr/lib*/libvulkan.so.1 /usr/lib/*/libvulkan.so.1; do [ -e "$loader" ] && echo "$loader"; done
+for loader in /usr/lib*/libvulkan.so.1 /usr/lib/*/libvulkan.so.1 /system/lib*/libvulkan.so; do
+  [ -e "$loader" ] && echo "$loader"
+done
 section runner; command -v iree-run-module
 section missing
-for name in cat chmod grep ls mkfifo mv sha256sum sleep touch; do type $name >/dev/null || echo $name; done
+for name in cat chmod grep ls mv sha256sum sleep touch; do type $name >/dev/null || echo $name; done
 
 case $folder in
   "~" | "~/"*) folder=$HOME${folder#"~"} ;;

@@ -1,5 +1,7 @@
 import os
 import platform
+import random
+import re
 import shutil
 import subprocess
 from dataclasses import replace
@@ -13,9 +15,10 @@ from skdeploy.boards.gpu_checks import check_gpu
 from skdeploy.boards.profile import load_profile
 from skdeploy.boards.recommend import profile_for, recommend_cpu_profile, recommend_gpu_profile
 from skdeploy.export.errors import SkdeployError
-from tests.support.constructed_boards import DEBIAN, RECORDED, facts_of, output_of
+from tests.support.constructed_boards import BOARDS, DEBIAN, RECORDED, facts_of, output_of
 from tests.support.needs import need
 
+ARM32 = load_profile("arm32")
 VALHALL = load_profile("valhall4").gpu
 
 
@@ -92,6 +95,38 @@ def test_a_board_on_which_every_command_is_missing_but_uname():
     facts = parse_facts(output_of("pi2", **dict.fromkeys(names, "")))
     assert (facts.arch, facts.bits, facts.memory_bytes) == ("armv7", 32, None)
     assert facts.folder.free_bytes is None
+
+
+@pytest.mark.parametrize(
+    ("section", "text"),
+    [
+        ("elf", "od: /proc/self/exe: Permission denied"),
+        ("elf", "0000000 177 105 114 106"),
+        ("auxv", "0000000 0006 0000 1000 0000"),
+        ("mounts", "rootfs\nnone /dev"),
+        ("mounts", " / ext4 rw 0 0"),
+        ("gpu", "y"),
+        ("allowed", "Cpus_allowed_list:\t0-" + "9" * 5000),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_odd_output_costs_only_its_own_fact(section, text):
+    assert facts_of("pi2", **{section: text}) == facts_of("pi2")
+
+
+def test_no_output_raises_an_internal_error_or_reaches_the_terminal():
+    seeded = random.Random(0)
+    odd = ["", "\n", " ", "0", "-1", "0x", "9" * 5000, "\x1b[2J", "\x00", "\ufffd", "\\777", ":"]
+    for _ in range(1500):
+        words = re.split(r"(\s)", output_of(seeded.choice(list(BOARDS))))
+        for _ in range(seeded.choice([1, 10, 100])):
+            start = seeded.randrange(len(words))
+            words[start : start + seeded.choice([1, 1, 8])] = [seeded.choice(odd)]
+        facts = parse_facts("".join(words) + "\n@skdeploy end\n")
+        assert f"{facts.model}{facts.kernel}{facts.machine}{facts.cpu}".isprintable()
+        assert set(facts.big_cores) <= set(facts.cores)
+        check_board(facts, ARM32, memory_bytes=1 << 20)
+        recommend_cpu_profile(facts)
 
 
 @pytest.mark.parametrize(
