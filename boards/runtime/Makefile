@@ -16,7 +16,8 @@ NEEDED_FLAGS = -std=c11 -D_GNU_SOURCE -D_FILE_OFFSET_BITS=64 -Wall -Wextra -pthr
 LIBS = -pthread -ldl -lm
 
 HEADERS = $(wildcard *.h */*.h */*/*.h)
-SOURCES = $(sort $(wildcard *.c */*.c */*/*.c))
+# os/bionic is only for the build that skdeploy makes without Android's own headers.
+SOURCES = $(sort $(filter-out os/bionic/%,$(wildcard *.c */*.c */*/*.c)))
 PROGRAM = $(patsubst %.c,$(BUILD)/%.o,$(filter program/%,$(SOURCES)))
 LIBRARY = $(patsubst %.c,$(BUILD)/%.o,$(filter-out program/%,$(SOURCES)))
 

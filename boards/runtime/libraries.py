@@ -4,16 +4,10 @@ import re
 import struct
 from pathlib import Path
 
-from .portable import (
-    SOURCE_FOLDER,
-    Libc,
-    all_sources,
-    cache_key,
-    compile_with_zig,
-    run_zig,
-    zig_flags,
-)
+from . import bionic
+from .portable import Libc, all_sources, cache_key, compile_with_zig, zig_flags
 from .store import cached_program
+from .zig import SOURCE_FOLDER, compile_objects, run_zig
 
 _SYMBOL_TABLE, _GLOBAL, _HIDDEN = 2, 1, 2
 
@@ -25,19 +19,26 @@ def make_variable(name: str) -> str:
 
 
 def shared_library(arch: str, libc: Libc) -> Path:
-    soname = make_variable("SONAME")
+    # An Android app can only carry a library whose name ends in .so.
+    soname = "libskd.so" if libc == "android" else make_variable("SONAME")
 
     def make(library: Path) -> None:
-        link_flags = ["-shared", f"-Wl,-soname,{soname}"]
-        compile_with_zig(zig_flags(arch, libc), library, _sources(), link_flags=link_flags)
+        flags, link_flags = zig_flags(arch, libc), ["-shared", f"-Wl,-soname,{soname}"]
+        if libc == "android":
+            bionic.link(flags, compile_objects(flags, _sources(), library), library, *link_flags)
+        else:
+            compile_with_zig(flags, library, _sources(), link_flags=link_flags)
 
     return cached_program(cache_key(arch, libc), soname, make)
 
 
 def static_library(arch: str, libc: Libc) -> Path:
     def make(library: Path) -> None:
-        merged = library.with_suffix(".o")
-        compile_with_zig(zig_flags(arch, libc), merged, _sources(), link_flags=["-r"])
+        flags, merged = zig_flags(arch, libc), library.with_suffix(".o")
+        if libc == "android":
+            bionic.adapt(flags, compile_objects(flags, _sources(), library), merged)
+        else:
+            compile_with_zig(flags, merged, _sources(), link_flags=["-r"])
         merged.write_bytes(_with_private_names(merged.read_bytes()))
         run_zig("ar", "rcsD", library, merged)
 

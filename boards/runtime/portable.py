@@ -1,8 +1,6 @@
 """Cross-compiles our runtime's program, `skd`, from the C files around this one."""
 
 import hashlib
-import subprocess
-import sys
 import tempfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -10,22 +8,21 @@ from typing import Literal
 
 from ...export.errors import SkdeployError
 from ...export.progress import Progress, silent
+from . import bionic
 from .store import cached_program
+from .zig import COLD_FOLDERS, OBJECT_FLAGS, SOURCE_FOLDER, compile_objects, run_zig
 
-Libc = Literal["glibc", "musl"]
+Libc = Literal["glibc", "musl", "android"]
 
-SOURCE_FOLDER = Path(__file__).parent
 C_FLAGS = ("-std=c11", "-D_GNU_SOURCE", "-D_FILE_OFFSET_BITS=64", "-Wall", "-Wextra", "-pthread")
 OLDEST_GLIBC = (2, 17)
-_OBJECT_FLAGS = ("-I.", "-fPIC", "-fvisibility=hidden", "-ffunction-sections", "-fdata-sections")
-_COLD_FOLDERS = ("program", "hal/vulkan", "text/template", "text/calls")
-"""These take little of a token's time, and are compiled for size."""
 _OWN_HEAP = ("-DSKD_OWN_HEAP", "program/heap.c")
 # For each architecture: Zig's name, the suffix of its ABI, and the least CPU.
 _TARGETS = {
     # Without NEON, so that the runtime starts on the CPUs that it has to refuse.
     "armv7": ("arm", "eabihf", "generic+v7a+vfp3d16-neon-d32"),
-    "aarch64": ("aarch64", "", "baseline"),
+    # Android keeps a second stack in x18. Sparing it everywhere lets all builds share objects.
+    "aarch64": ("aarch64", "", "baseline+reserve_x18"),
     "x86_64": ("x86_64", "", "baseline"),
 }
 
@@ -41,21 +38,30 @@ def portable_runner(arch: str, *, libc: Libc | None = None, progress: Progress =
 
     def make(program: Path) -> None:
         progress(f"Compiling the runtime for {arch} (once)", 0, 0)
-        compile_with_zig(zig_flags(arch, libc), program, link_flags=() if libc else _OWN_HEAP)
+        flags = zig_flags(arch, libc)
+        if libc == "android":
+            objects = compile_objects(flags, all_sources(), program)
+            loader = f"-Wl,--dynamic-linker={bionic.loader_of(arch)}"
+            bionic.link(flags, objects, program, "-pie", loader)
+        else:
+            compile_with_zig(flags, program, link_flags=() if libc else _OWN_HEAP)
 
     return cached_program(cache_key(arch, libc), "skd", make)
 
 
 def zig_flags(arch: str, libc: Libc | None = None) -> list[str]:
     name, suffix, cpu = _TARGETS[arch]
+    calls = []
+    if libc == "android" and arch == "armv7":  # It passes floats in the integer registers.
+        suffix, calls = "eabi", ["-mfloat-abi=softfp"]
     abi = f"gnu{suffix}.{OLDEST_GLIBC[0]}.{OLDEST_GLIBC[1]}" if libc == "glibc" else f"musl{suffix}"
     target = ["-target", f"{name}-linux-{abi}", f"-mcpu={cpu}", "-dynamic" if libc else "-static"]
-    return [*target, *C_FLAGS, "-Werror", "-O2", "-s"]
+    return [*target, *calls, *C_FLAGS, "-Werror", "-O2", "-s"]
 
 
 def cache_key(arch: str, libc: Libc | None) -> str:
     """Names what is built for this target from the sources as they are now."""
-    settings = (zig_flags(arch, libc), _OBJECT_FLAGS, _COLD_FOLDERS)
+    settings = (zig_flags(arch, libc), OBJECT_FLAGS, COLD_FOLDERS)
     digest = hashlib.sha256(repr(settings).encode())
     for source in sorted(SOURCE_FOLDER.rglob("*.[ch]")):
         digest.update(source.read_bytes())
@@ -64,7 +70,8 @@ def cache_key(arch: str, libc: Libc | None) -> str:
 
 def all_sources() -> list[Path]:
     # Relative names keep this computer's paths out of the program.
-    return sorted(path.relative_to(SOURCE_FOLDER) for path in SOURCE_FOLDER.rglob("*.c"))
+    names = (path.relative_to(SOURCE_FOLDER) for path in SOURCE_FOLDER.rglob("*.c"))
+    return sorted(name for name in names if not name.is_relative_to(bionic.FOLDER))
 
 
 def compile_with_zig(
@@ -74,31 +81,9 @@ def compile_with_zig(
     *,
     link_flags: Sequence[str] = (),
 ) -> None:
-    """Compiles and links `sources`, which are relative to `SOURCE_FOLDER`. The default is all.
-
-    Zig caches each object under its flags. Those are the same for a static program, a dynamic one
-    and the libraries, so a source is compiled once for all of them.
-    """
-    groups: dict[str, list[Path]] = {}
-    for source in all_sources() if sources is None else map(Path, sources):
-        is_cold = any(map(source.is_relative_to, _COLD_FOLDERS))
-        groups.setdefault("-Os" if is_cold else "-O2", []).append(source)
-    common = [flag for flag in flags if flag not in ("-static", "-dynamic")]
+    """Compiles and links `sources`, which are relative to `SOURCE_FOLDER`. The default is all."""
     with tempfile.TemporaryDirectory() as scratch:
-        objects = {level: Path(scratch, f"sources{level}.o") for level in groups}
-        for level, group in groups.items():
-            run_zig("cc", *common, *_OBJECT_FLAGS, level, *group, "-r", "-o", objects[level])
+        chosen = all_sources() if sources is None else sources
+        objects = compile_objects(flags, chosen, Path(scratch, "sources"))
         # Zig builds its C library anew, in a minute, for each level that a program is linked at.
-        run_zig("cc", *flags, *link_flags, *objects.values(), "-o", output.absolute())
-
-
-def run_zig(*arguments: str | Path) -> None:
-    result = subprocess.run(
-        [sys.executable, "-m", "ziglang", *arguments],
-        cwd=SOURCE_FOLDER,
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
-    )
-    if result.returncode != 0:
-        raise SkdeployError(f"ziglang could not compile the runtime:\n{result.stderr}")
+        run_zig("cc", *flags, *link_flags, *objects, "-o", output.absolute())

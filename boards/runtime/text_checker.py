@@ -5,9 +5,11 @@ import hashlib
 import platform
 from pathlib import Path
 
+from ...export.errors import SkdeployError
 from ..features import host_arch
-from .portable import SOURCE_FOLDER, Libc, compile_with_zig, zig_flags
+from .portable import Libc, compile_with_zig, zig_flags
 from .store import cached_program
+from .zig import SOURCE_FOLDER
 
 _SOURCES = (
     "base.c",
@@ -20,6 +22,8 @@ _SOURCES = (
 
 def text_checker() -> Path:
     """Returns the program for this computer, compiled on first use."""
+    if platform.system() != "Linux":
+        raise SkdeployError("their checker runs only on Linux.")
     libc: Libc | None = "glibc" if platform.libc_ver()[0] == "glibc" else None
     flags = [*zig_flags(host_arch(), libc), "-Dcheck_text=main"]
     sources = [*map(SOURCE_FOLDER.joinpath, _SOURCES), *sorted(SOURCE_FOLDER.glob("text/**/*.c"))]

@@ -26,7 +26,7 @@ def command(
         ),
     ] = None,
     libc: Annotated[
-        Literal["musl", "glibc"] | None,
+        Literal["musl", "glibc", "android"] | None,
         typer.Option(
             "--libc",
             help="The board's C library. With musl and no GPU, skd is static. "

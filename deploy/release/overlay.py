@@ -6,7 +6,8 @@ from importlib.metadata import distribution, distributions
 from pathlib import Path
 
 from ...boards.runtime.libraries import make_variable, shared_library, static_library
-from ...boards.runtime.portable import SOURCE_FOLDER, Libc, portable_runner
+from ...boards.runtime.portable import Libc, portable_runner
+from ...boards.runtime.zig import SOURCE_FOLDER
 from ...export.checkpoint.licence import LICENCE, heading
 from ...export.errors import SkdeployError
 from ...export.progress import Progress

@@ -65,6 +65,8 @@ def pack(
     _check_choice("format", format, get_args(Format))
     _check_choice("libc", libc, (*get_args(Libc), None))
     _check_choice("only", only, (*get_args(Part), None))
+    if libc == "android" and format == "deb":
+        raise SkdeployError("Android cannot install a deb. Give --format tar.")
     time = _source_date()
     opened = _open_bundles([bundles] if isinstance(bundles, Bundle | str | Path) else bundles)
     arch = opened[0].manifest.profile.arch
@@ -81,7 +83,8 @@ def pack(
         if only != "models":
             folder = debian.library_folder(arch, libc) if format == "deb" else "usr/lib"
             overlay |= runtime_files(arch, libc, folder, is_static=is_static, progress=progress)
-            overlay |= service_files(only_systemd=format == "deb")
+            if libc != "android":
+                overlay |= service_files(only_systemd=format == "deb")
             overlay[f"{DOCUMENTS}/{name}/copyright"] = File(runtime_licence(is_static=is_static))
         for bundle, kind in zip(models, kinds, strict=True):
             overlay |= model_files(bundle)

@@ -4,7 +4,8 @@ import resource
 from pathlib import Path
 
 from skdeploy.boards.features import host_arch
-from skdeploy.boards.runtime.portable import run_zig, zig_flags
+from skdeploy.boards.runtime.portable import zig_flags
+from skdeploy.boards.runtime.zig import run_zig
 from tests.support.servers import run
 
 
