@@ -76,12 +76,17 @@ def features_of(arch: Arch, words: Iterable[str]) -> tuple[str, ...]:
     return tuple(name for name, shown in CPUINFO_NAMES[arch].items() if present.intersection(shown))
 
 
+class HostError(SkdeployError):
+    """This computer can build bundles and push them, but not run them."""
+
+
 def host_arch() -> Arch:
     arch = arch_of(platform.machine())
     if arch is None or platform.system() != "Linux":
-        raise SkdeployError(
-            f"Bundles do not run on this machine ({platform.system()}, {platform.machine()}). "
-            "Build for a board with --board; `skdeploy boards` lists them."
+        raise HostError(
+            f"Bundles do not run on this machine ({platform.system()}, {platform.machine()}), "
+            "nor under an emulator on it. Build for a board with --board (`skdeploy boards` lists "
+            "them), and name the board with --device."
         )
     return arch
 

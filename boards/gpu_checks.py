@@ -52,6 +52,8 @@ def check_gpu(
     used = device_in_use(devices, gpu.subgroup_size if gpu else 0)
     if used is None:
         remedy = f"Install the Vulkan loader, libvulkan1. {_GET_A_DRIVER}"
+        if facts.libc == "android":
+            remedy = "Android gets its driver only with the firmware. Build for the CPU."
         return [*problems, Problem("no-vulkan", "The runner finds no Vulkan device.", remedy)]
     for skipped in devices[: devices.index(used)]:
         if not skipped.is_software:

@@ -1,12 +1,10 @@
 """Examining a device: what it is, what is wrong with it, and which profile suits it."""
 
-import secrets
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from shlex import quote
 
 import numpy as np
 
@@ -33,7 +31,7 @@ from ..bundles.building import build_functions
 from ..bundles.bundle import MODULE, Bundle
 from ..device.check import ask_vulkan_devices
 from ..device.deployment import Deployment
-from ..device.runners import PORTABLE, linkable_libc, pick_runner
+from ..device.runners import PORTABLE, lend_program, linkable_libc, pick_runner
 from ..device.selftest import SelfTestError, self_test
 from ..release.releases import Store
 from ..transport import EmulatorTransport, LinkError, LocalTransport, Transport, open_transport
@@ -139,14 +137,15 @@ def _examine_runner(
     diagnosis.runner = (
         f"{program.name}, from this computer" if isinstance(program, Path) else program
     )
-    runner = _on_device(transport, facts, program)
+    runner = lend_program(transport, facts, program)
     # A runner that cannot start at all fails the probe below.
     with suppress(SkdeployError):
         asked = runner
         is_static = not profile.gpu and (choice or profile.runner) in (None, PORTABLE)
-        if is_static and facts.has_vulkan and facts.arch and (libc := linkable_libc(facts)):
+        libc = linkable_libc(facts)
+        if is_static and facts.has_vulkan and facts.arch and libc not in (None, "android"):
             linked = portable_runner(facts.arch, libc=libc, progress=progress)
-            asked = _on_device(transport, facts, linked)
+            asked = lend_program(transport, facts, linked)
         diagnosis.vulkan = ask_vulkan_devices(transport, asked)()
     diagnosis.recommended_gpu = recommend_gpu_profile(device_in_use(diagnosis.vulkan))
     if profile.gpu:
@@ -178,20 +177,6 @@ def _probe(transport: Transport, diagnosis: Diagnosis, profile: Profile, runner:
         with _noting_failure(diagnosis, "runner-fails"):
             self_test(deployment)
             diagnosis.runner_accepts_modules = True
-
-
-def _on_device(transport: Transport, facts: Facts, program: Path | str) -> str:
-    """The path of `program` on the device, to which it is copied for this connection if need be."""
-    if isinstance(program, str) or isinstance(transport, LocalTransport):
-        return str(program)
-    folder = transport.session.scratch_dir
-    if not gather_facts(transport.run, folder).folder.executable:
-        folder = facts.folder.path
-    path = f"{folder}/.skdeploy-runner-{secrets.token_hex(12)}"
-    transport.remove_at_end(path)
-    transport.write(path, program)
-    transport.run(f"chmod 755 {quote(path)}")
-    return path
 
 
 @contextmanager

@@ -1,9 +1,11 @@
 """`skdeploy boards`."""
 
+from contextlib import suppress
 from typing import Annotated
 
 import typer
 
+from ...boards.features import HostError
 from ...boards.flags import compiler_flags
 from ...boards.profile import load_profile, profile_names
 from .common import JsonOption, print_json, print_table
@@ -29,7 +31,10 @@ def command(
 
 
 def _list_profiles(as_json: bool) -> None:
-    profiles = [load_profile(name) for name in profile_names()]
+    profiles = []
+    for name in profile_names():
+        with suppress(HostError):  # On a Mac, those for this very computer are left out.
+            profiles.append(load_profile(name))
     if as_json:
         print_json({"boards": [profile.model_dump() for profile in profiles]})
         return

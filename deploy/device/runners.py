@@ -1,19 +1,22 @@
 """Which runner a device gets, and the flags that fit its cores."""
 
 import platform
+import secrets
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from shlex import quote
 from typing import NamedTuple
 
-from ...boards.facts import Facts
+from ...boards.facts import Facts, gather_facts
 from ...boards.profile import Profile
+from ...boards.runtime.bionic import OLDEST_LEVEL
 from ...boards.runtime.portable import OLDEST_GLIBC, Libc, portable_runner
-from ...boards.runtime.upstream import iree_runner
+from ...boards.runtime.upstream import can_run_iree_runner, iree_runner
 from ...export.errors import SkdeployError
 from ...export.progress import Progress, silent
+from ..bundles.bundle import FileEntry
 from ..transport import EmulatorTransport, LocalTransport, Transport
 from .runtime import PROTOCOL_VERSION
 
@@ -50,7 +53,7 @@ def pick_runner(
     # On this computer, linking to its C library saves the minute that compiling musl takes.
     is_native = isinstance(transport, LocalTransport) and not transport.launcher
     if libc or not profile.gpu:
-        linked = libc if profile.gpu or is_native else None
+        linked = libc if profile.gpu or is_native or libc == "android" else None
         try:
             return Runner(portable_runner(arch, libc=linked, progress=progress), PROTOCOL_VERSION)
         except OSError as error:
@@ -62,8 +65,9 @@ def pick_runner(
     if facts.own_runner and not choice:
         return Runner(facts.own_runner)
     raise SkdeployError(
-        "A Vulkan bundle needs glibc 2.17 or later, or musl, and this board's C library is "
-        f"{facts.libc}. Build for its CPU, or name a runner of your own with --runner."
+        "A Vulkan bundle needs glibc 2.17 or later, musl, or Android 9 or later, and this board's "
+        f"C library is {'an older Android' if facts.android_level else facts.libc}. "
+        "Build for its CPU, or name a runner of your own with --runner."
     )
 
 
@@ -93,7 +97,42 @@ def linkable_libc(facts: Facts) -> Libc | None:
     """The board's C library, if our runtime can be linked to it and so load `libvulkan`."""
     if facts.glibc:
         return "glibc" if facts.glibc >= OLDEST_GLIBC else None
+    if facts.libc == "android":
+        return "android" if (facts.android_level or OLDEST_LEVEL) >= OLDEST_LEVEL else None
     return "musl" if facts.libc == "musl" else None
+
+
+def iree_runner_on(
+    transport: Transport, facts: Facts, stored: Mapping[str, str], progress: Progress
+) -> str:
+    """Returns the path of an `iree-run-module` on a board, which gets one for now if it has none.
+
+    `stored` gives the paths of the programs that were pushed there, by their SHA-256.
+    """
+    arch = facts.arch or facts.machine
+    if not can_run_iree_runner(arch, glibc=facts.glibc, has_libstdcxx=facts.has_libstdcxx):
+        if facts.own_runner:
+            return facts.own_runner
+        raise SkdeployError(
+            f"IREE publishes no runner that starts on {transport.name} ({arch}, {facts.libc}): it "
+            "needs 64 bits, glibc 2.27 and libstdc++. Leave out --runner, or name one of your own."
+        )
+    program = iree_runner(arch, progress=progress)
+    return stored.get(FileEntry.of(program).sha256) or lend_program(transport, facts, program)
+
+
+def lend_program(transport: Transport, facts: Facts, program: Path | str) -> str:
+    """The path of `program` on the device, to which it is copied for this connection if need be."""
+    if isinstance(program, str) or isinstance(transport, LocalTransport):
+        return str(program)
+    folder = transport.session.scratch_dir
+    if not gather_facts(transport.run, folder).folder.executable:
+        folder = facts.folder.path
+    path = f"{folder}/.skdeploy-runner-{secrets.token_hex(12)}"
+    transport.remove_at_end(path)
+    transport.write(path, program)
+    transport.run(f"chmod 755 {quote(path)}")
+    return path
 
 
 def find_program(transport: Transport, name: str) -> str | None:

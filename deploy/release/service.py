@@ -143,6 +143,11 @@ def _init_of(transport: Transport) -> str:
     tests = "".join(f"{x.is_present} && echo {quote(name)}\n" for name, x in INITS.items())
     if found := transport.run(f"{tests}true").splitlines():
         return found[0]
+    if Store(transport).ask_facts()().libc == "android":
+        raise SkdeployError(
+            "Android starts only the services in its system image, for which there is `skdeploy "
+            "pack --libc android`. Without --install, `skdeploy serve` serves while it runs."
+        )
     raise SkdeployError(
         f"{transport.name} has no init that we know: {', '.join(INITS)}. "
         "Have its own start `skd serve`, which stays in the foreground."

@@ -1,5 +1,6 @@
 """Runs `skd serve` on a device for as long as we are connected, and offers it on this computer."""
 
+import secrets
 import socket
 import threading
 from collections.abc import Sequence
@@ -106,9 +107,12 @@ def serve(
                 device, profile=profile, accept_host_key=accept_host_key, password=password
             )
         )
-        program, models = _prepare(transport, opened, remote_dir, progress)
+        leading, models = _prepare(transport, opened, remote_dir, progress)
+        program = leading.runner
         scratch = transport.session.scratch_dir
-        sockets = [f"unix:{scratch}/{index}" for index in range(len(addresses))]
+        # Android's shell may not make a socket's file.
+        place = f"@skdeploy.{secrets.token_hex(12)}" if leading.facts.libc == "android" else scratch
+        sockets = [f"unix:{place}/{index}" for index in range(len(addresses))]
         options += [*models, *zip(("listen", "wyoming"), sockets, strict=False)]
         if key:
             transport.write(f"{scratch}/key", key)
@@ -170,8 +174,8 @@ def _listen(address: Address) -> socket.socket:
 
 def _prepare(
     transport: Transport, bundles: Sequence[Bundle], remote_dir: str | None, progress: Progress
-) -> tuple[str, list[tuple[str, str]]]:
-    """Checks the models on the device. Returns the runtime, and the options that name them."""
+) -> tuple[Deployment, list[tuple[str, str]]]:
+    """Checks the models on the device. Returns the one whose runtime serves, and their options."""
     deployments: list[Deployment]
     if isinstance(transport, LocalTransport):
         deployments = [deploy_in_place(x, transport, "portable", progress) for x in bundles]
@@ -187,4 +191,4 @@ def _prepare(
         finally:
             deployment.end_runtime()
     leading = max(deployments, key=lambda each: each.bundle.manifest.profile.gpu is not None)
-    return leading.runner, options
+    return leading, options

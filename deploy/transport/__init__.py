@@ -1,7 +1,9 @@
-"""Ways to reach a device: this computer, an emulator, or a board over SSH."""
+"""Ways to reach a device: this computer, an emulator, or a board over SSH or adb."""
 
+from ...boards.features import host_arch
 from ...boards.profile import Profile
 from ...export.errors import SkdeployError
+from .adb import AdbTransport, is_adb
 from .base import CommandError, LinkError, Process, Transport
 from .emulator import EmulatorTransport
 from .local import LocalTransport
@@ -29,12 +31,16 @@ def open_transport(
     password: str | None = None,
 ) -> Transport:
     """Reach `device`. Only `emulator` needs the `profile`, to know what to emulate."""
+    if device in NO_PUSH:
+        host_arch()  # Only Linux runs bundles, and a Mac's CPU would be misread.
     if device == "local":
         return LocalTransport()
     if device == "emulator":
         if profile is None:
             raise SkdeployError("The emulator needs a profile. Build a bundle, or give --board.")
         return EmulatorTransport(profile)
+    if is_adb(device):
+        return AdbTransport(device)
     # paramiko takes a tenth of a second to import, which a local run should not pay.
     from .ssh import SshTransport
 

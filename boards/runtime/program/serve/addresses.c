@@ -35,6 +35,10 @@ Address read_address(Trap *trap, const char *text) {
     address.file.sun_family = AF_UNIX;
     strcpy(address.file.sun_path, text + 5);
     address.size = sizeof address.file;
+    if (text[5] == '@') {
+      address.file.sun_path[0] = '\0';
+      address.size = (socklen_t)(offsetof(struct sockaddr_un, sun_path) + strlen(text + 5));
+    }
     return address;
   }
   const char *colon = strrchr(text, ':');
@@ -55,6 +59,15 @@ bool names_loopback(Bytes host) {
   size_t end = place_among(host, is_byte_among(host, 0, "[") ? place_among(host, 0, "]") : 0, ":");
   Address address;
   return read_host(text_within(host, 0, end), 0, &address) && is_local(&address);
+}
+
+bool may_connect(int socket) {
+  Address own = {.size = sizeof own.file};
+  if (getsockname(socket, &own.any, &own.size) != 0) return false;
+  if (own.any.sa_family != AF_UNIX || own.file.sun_path[0]) return true;
+  struct ucred peer;
+  return getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof peer}) == 0 &&
+         peer.uid == geteuid();
 }
 
 int connect_to(const Address *address) {

@@ -1,4 +1,5 @@
 // Addresses to listen at: HOST:PORT, where HOST is localhost or in numbers, or unix:PATH.
+// unix:@NAME is a socket without a file, for Android, whose shell may not make one.
 #pragma once
 
 #include <netinet/in.h>
@@ -27,4 +28,7 @@ bool names_loopback(Bytes host);
 int listen_at(Trap *trap, const Address *address);  // The socket does not block.
 // The address with the port that the system chose, if that was left to it.
 const char *bound_name(Trap *trap, Arena *arena, const Address *address, int socket);
+// Whether the other end of an accepted socket may use it. A socket without a file has no
+// permissions, so it is for our own user alone.
+bool may_connect(int socket);
 int connect_to(const Address *address);  // or -1, with errno

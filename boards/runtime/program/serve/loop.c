@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "os/threads.h"
+#include "program/serve/addresses.h"
 #include "program/serve/client.h"
 
 enum {
@@ -64,7 +65,10 @@ static bool accept_one(Server *server, Protocol protocol) {
   int socket = accept4(server->listeners[protocol], NULL, NULL, SOCK_CLOEXEC);
   if (socket < 0) return errno == EAGAIN || errno == ECONNABORTED;
   setsockopt(socket, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
-  adopt_connection(server, socket, protocol);
+  if (may_connect(socket))
+    adopt_connection(server, socket, protocol);
+  else
+    close(socket);
   return true;
 }
 
