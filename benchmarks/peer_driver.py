@@ -59,7 +59,12 @@ class Llama(Ggml):
         return api.llama_model_load_from_file(path.encode(), options)
 
     def rewind(self, length):
-        assert self.api.llama_memory_seq_rm(self.api.llama_get_memory(self.context), 0, length, -1)
+        """Returns how many positions are kept, which for recurrent state is none."""
+        memory = self.api.llama_get_memory(self.context)
+        if self.api.llama_memory_seq_rm(memory, 0, length, -1):
+            return length
+        self.api.llama_memory_clear(memory, True)
+        return 0
 
 
 class IkLlama(Ggml):
@@ -80,6 +85,7 @@ class IkLlama(Ggml):
 
     def rewind(self, length):
         self.api._lib.llama_kv_cache_seq_rm(ctypes.c_void_p(self.context), 0, length, -1)
+        return length
 
 
 class Onnx:
@@ -106,6 +112,7 @@ class Onnx:
     def rewind(self, length):
         if length < self.generator.token_count():
             self.generator.rewind_to(length)
+        return length
 
 
 ENGINES = {"llama.cpp": Llama, "ik_llama.cpp": IkLlama, "ONNX Runtime GenAI": Onnx}
@@ -121,7 +128,7 @@ def timed(label, ids, steps, **settings):
     """Returns the seconds of a decode step or, without steps, of computing the whole prompt."""
     running, held = engine(label, **settings)
     kept = sum(takewhile(bool, map(operator.eq, held, ids[:-1]))) if steps else 0
-    running.rewind(kept)
+    kept = running.rewind(kept)
     held[:], start = ids, time.perf_counter()
     token = int(running.feed(ids[kept:], kept).argmax())
     first = time.perf_counter()

@@ -1,6 +1,9 @@
 """skdeploy beside three peers, in alternation, and beside the memory's bandwidth.
 
-    python -m benchmarks.speed [--model MODEL|function-gemma-sized] [--rounds N]
+    python -m benchmarks.speed [--model MODEL] [--rounds N]
+
+MODEL may be function-gemma-sized, lfm2-350m-sized or qwen3.5-0.8b-sized, whose weights are random.
+Give the last two `--peer llama.cpp --only q8`.
 
 The first run makes every engine's models. All are then dropped from the page cache, loaded and
 warmed up, and each peer gets its fastest setting for a row. Exits with 1 if a target is missed.
@@ -21,7 +24,7 @@ from pathlib import Path
 from benchmarks import prompts
 from benchmarks.peer_files import files_of, peer_model
 from benchmarks.peers import SETTINGS, Peer
-from benchmarks.timing import FUNCTION_GEMMA, WORK, host_bundle, model_source
+from benchmarks.timing import FUNCTION_GEMMA, LFM2, QWEN35, SEEDED, WORK, host_bundle, model_source
 from skdeploy.boards.protocol import Request
 from skdeploy.deploy import Deployment, connect
 from skdeploy.deploy.bundles.bundle import DEFAULT_MODEL, MODULE
@@ -60,6 +63,8 @@ TARGETS = {
     DEFAULT_MODEL: [1.35, 1.9, 1.5, 3, 1.5, 1.5],
     "HuggingFaceTB/SmolLM2-360M-Instruct": [1.2, 1.5, 1.3, 3, 1.5, 1.5],
     FUNCTION_GEMMA: [2, 2.5, 2, None, 1.5, 1.5],
+    LFM2: [1],
+    QWEN35: [1],
 }
 
 
@@ -195,7 +200,7 @@ def main() -> int:
     options = parser.parse_args()
 
     # Random weights repeat themselves, which would flatter speculation.
-    speculation = options.model != FUNCTION_GEMMA
+    speculation = options.model not in SEEDED
     tasks = [
         x for x in TASKS if options.only in x.name and (speculation or x.asks != prompts.EDITING)
     ]

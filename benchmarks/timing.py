@@ -17,10 +17,16 @@ from skdeploy.deploy.bundles.bundle import MODULE, Bundle
 from skdeploy.deploy.device.runners import device_flags
 from skdeploy.deploy.device.session import Session
 from skdeploy.deploy.release.connection import connect
-from tests.support.checkpoints import function_gemma_sized
+from tests.support import checkpoints, recurrent_checkpoints
 
 WORK = platformdirs.user_cache_path("skdeploy") / "benchmarks"
-FUNCTION_GEMMA = "function-gemma-sized"
+FUNCTION_GEMMA, LFM2, QWEN35 = "function-gemma-sized", "lfm2-350m-sized", "qwen3.5-0.8b-sized"
+SEEDED = {
+    FUNCTION_GEMMA: ("gemma3_text", checkpoints.FUNCTION_GEMMA),
+    LFM2: ("lfm2", recurrent_checkpoints.LFM2_350M),
+    QWEN35: ("qwen3_5_text", recurrent_checkpoints.QWEN35_800M),
+}
+"""The family and the config of each checkpoint that has a real model's size and random weights."""
 
 _TOKEN_LINE = re.compile(rb"1xi32=\d+\n")
 
@@ -36,7 +42,12 @@ class Timing:
 
 
 def model_source(model: str) -> str:
-    return str(function_gemma_sized(WORK / model)) if model == FUNCTION_GEMMA else model
+    if model not in SEEDED:
+        return model
+    if not (WORK / model / "config.json").exists():
+        family, config = SEEDED[model]
+        checkpoints.write(WORK / model, family, **config)
+    return str(WORK / model)
 
 
 def host_bundle(model: str, weights: str, given: Sequence[Path] = ()) -> Bundle:
