@@ -26,15 +26,21 @@ SENTENCES = [
 ]
 
 
-def word_error_rate(sentences, texts):
+def words_of(text):
+    return re.findall(r"[\w']+", text.lower())
+
+
+def word_errors(sentence, text):
     """Edits over words, without case or punctuation."""
-    edits = total = 0
-    for pair in zip(sentences, texts, strict=True):
-        wanted, heard = (re.findall(r"[\w']+", text.lower()) for text in pair)
-        row = list(range(len(heard) + 1))
-        for index, word in enumerate(wanted, 1):
-            above, row = row, [index]
-            for at, other in enumerate(heard):
-                row.append(min(above[at] + (word != other), above[at + 1] + 1, row[at] + 1))
-        edits, total = edits + row[-1], total + len(wanted)
-    return edits / total
+    heard = words_of(text)
+    row = list(range(len(heard) + 1))
+    for index, word in enumerate(words_of(sentence), 1):
+        above, row = row, [index]
+        for at, other in enumerate(heard):
+            row.append(min(above[at] + (word != other), above[at + 1] + 1, row[at] + 1))
+    return row[-1]
+
+
+def word_error_rate(sentences, texts):
+    edits = sum(word_errors(*pair) for pair in zip(sentences, texts, strict=True))
+    return edits / sum(len(words_of(sentence)) for sentence in sentences)
