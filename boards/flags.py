@@ -2,6 +2,7 @@
 
 import re
 
+from ..export.arguments import checked
 from .features import Arch
 from .profile import HOST, Profile
 
@@ -14,6 +15,7 @@ TRIPLES: dict[Arch, str] = {
 _OUT_OF_ORDER = re.compile(r"cortex-(a7\d|x)|neoverse-[nv]")
 
 
+@checked
 def compiler_flags(profile: Profile) -> list[str]:
     """The target's flags, then the profile's own."""
     if profile.gpu is None:

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from .. import configs
+from ..export.arguments import checked
 from ..export.errors import SkdeployError
 from .features import BASELINE, CPUINFO_NAMES, Arch, host_arch, host_features
 from .tomlfile import read_toml, suggest, validate
@@ -107,6 +108,7 @@ def profile_names() -> list[str]:
     return sorted(path.stem for path in _BUILT_IN.glob("*.toml"))
 
 
+@checked
 def load_profile(board: str | Path | Profile) -> Profile:
     """Load a built-in profile by name, or a user's from a file."""
     if isinstance(board, Profile):

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from .arguments import checked
 from .errors import SkdeployError
 from .graph import Graph, parameters_of
 from .primitives import Parameter
@@ -36,11 +37,13 @@ class Exported:
     """None when the weights are baked into the module."""
 
 
+@checked
 def to_stablehlo(entries: Entries, *, composites: Policy = False) -> str:
     """The module's text, with any weights baked in as they are. For small graphs."""
     return "".join(ModuleWriter(composites, baked=True).pieces(_named(entries)))
 
 
+@checked
 def export_functions(
     entries: Entries,
     output: str | Path,

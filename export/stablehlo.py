@@ -15,7 +15,7 @@ from .tensor import Tensor, constant
 
 COMPOSITE_VERSION = 1
 
-Policy = bool | Collection[str]
+Policy = bool | str | Collection[str]
 """The composites that stay whole: all, none, or those of these names."""
 
 

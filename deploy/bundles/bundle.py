@@ -15,6 +15,7 @@ from pydantic import BaseModel, ConfigDict, field_validator
 
 from ...boards.profile import Profile
 from ...boards.tomlfile import validate
+from ...export.arguments import checked
 from ...export.errors import SkdeployError
 from ...export.formats import WeightFormat
 
@@ -157,6 +158,7 @@ class Bundle:
     manifest: Manifest
 
     @classmethod
+    @checked
     def open(cls, folder: str | Path) -> Self:
         """Read a bundle, and check every file against the manifest."""
         folder = Path(folder).expanduser().absolute()

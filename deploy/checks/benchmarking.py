@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...boards.protocol import Request
+from ...export.arguments import checked
 from ...export.errors import SkdeployError
 from ...export.progress import Progress, silent
 from ..device.deployment import Deployment
@@ -52,6 +53,7 @@ class Benchmark:
     prefill_threads: int | None = None
 
 
+@checked
 def bench(
     deployment: Deployment,
     *,

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from ...boards.protocol import Request
+from ...export.arguments import check_argument, checked
 from ...export.checkpoint import Checkpoint
 from ...export.checkpoint.files import PROCESSOR_TEMPLATE
 from ...export.errors import SkdeployError
@@ -78,9 +79,10 @@ class Verification:
     cases: list[Comparison]
 
 
+@checked
 def verify(
     deployment: Deployment,
-    prompts: Sequence[str] = (),
+    prompts: Sequence[str | Path] = (),
     *,
     model: str | Path | LanguageModel | None = None,
     base: str | Path | None = None,
@@ -105,12 +107,15 @@ def verify(
         )
     if not 1 <= steps <= MAX_STEPS:
         raise SkdeployError(f"verify compares 1 to {MAX_STEPS} steps for each prompt, not {steps}.")
+    if manifest.kind != "speech":
+        check_argument("prompts", prompts, Sequence[str])
+    texts = [str(prompt) for prompt in prompts]
     if manifest.kind == "speech" and isinstance(model, str | Path | None):
         from .speech import compare
 
         checkpoint = _checkpoint(manifest, model, base, progress)
         runs = compare(
-            deployment, checkpoint, prompts, steps=steps, threads=threads, progress=progress
+            deployment, checkpoint, texts, steps=steps, threads=threads, progress=progress
         )
         return judge([compare_logits(*run) for run in runs], manifest.weights)
     if isinstance(model, str | Path | None):
@@ -118,7 +123,7 @@ def verify(
     prompter = Prompter(deployment.bundle.folder)
     refuse_if_rebuilt(deployment.bundle.folder, deployment.bundle.id)
     encode = partial(prompter.ids, system=system, tools=check_tools(tools), raw=raw)
-    cases = _compare_language(deployment, model, prompts, steps, encode, threads, progress)
+    cases = _compare_language(deployment, model, texts, steps, encode, threads, progress)
     return judge(list(cases), manifest.weights)
 
 

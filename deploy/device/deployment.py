@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from ...boards.checks import Problem
 from ...boards.facts import Facts
 from ...boards.gpu_checks import INCOHERENT_MEMORY
+from ...export.arguments import checked
 from ...export.errors import SkdeployError
 from ..bundles.bundle import MANIFEST, MODULE, PARAMETERS, VOCABULARY, Bundle, refuse_if_rebuilt
 from ..transport import LocalTransport, Transport
@@ -131,6 +132,7 @@ class Deployment(Closing):
             measure_memory=measure_memory,
         )
 
+    @checked
     def call(
         self, function: str, arrays: Sequence[NDArray[Any]], *, threads: int | None = None
     ) -> list[NDArray[Any]]:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any, Unpack
 
 from ...boards.protocol import Request
+from ...export.arguments import checked
 from ...export.errors import SkdeployError
 from ..device.deployment import Deployment
 from ..device.runtime import DEFAULT_DISK_MB, Reuse
@@ -35,6 +36,7 @@ class Chat(Closing):
     Use it from one thread, and close it when done.
     """
 
+    @checked
     def __init__(
         self,
         deployment: Deployment,
@@ -74,7 +76,8 @@ class Chat(Closing):
         """
         self._end_reply()
         chosen = read_options(self._options | options) if options else self._defaults
-        whole = [*self.messages, *read_messages(turn, self.messages)]
+        earlier = self._earlier()
+        whole = [*earlier, *read_messages(turn, earlier)]
         messages, limit = self._fitted(whole, chosen), self._bundle.manifest.max_positions
         text = self._render(messages, chosen)
         ids = self._prompter.encode(text + (chosen.begin or ""), self._growing)
@@ -107,9 +110,10 @@ class Chat(Closing):
     def warm(self) -> None:
         """Do now all the work that does not depend on the next turn. Call it when idle."""
         self._end_reply()
-        known = self._known_ids(self.messages)
+        earlier = self._earlier()
+        known = self._known_ids(earlier)
         if 0 < len(known) < self._bundle.manifest.max_positions:
-            list(self._session.run(Request(known, 0), reuse=self._reuse(known, self.messages)))
+            list(self._session.run(Request(known, 0), reuse=self._reuse(known, earlier)))
 
     def reset(self) -> None:
         """Forget every turn, but not the system prompt or the tools."""
@@ -119,6 +123,10 @@ class Chat(Closing):
     def close(self) -> None:
         self._end_reply()
         self._session.close()
+
+    def _earlier(self) -> list[Message]:
+        """The caller may have put anything in `messages`, such as another client's history."""
+        return read_messages(self.messages) if self.messages else []
 
     def _render(self, messages: Sequence[Message], options: Options) -> str:
         return self._prompter.render(messages, offered(self._tools, options), options.arguments)
@@ -157,7 +165,7 @@ class Chat(Closing):
             return reuse
         # A reply that the template writes differently makes the state after it useless. Without
         # one that ends before the reply, every later turn would start from the beginning.
-        return replace(reuse, stable=common_length(self._known_ids(self.messages), ids))
+        return replace(reuse, stable=common_length(self._known_ids(self._earlier()), ids))
 
     def _after_reply(self, messages: list[Message], result: Result | None) -> None:
         if result and result.token_ids:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Unpack
 
+from ...export.arguments import checked
 from ...export.errors import SkdeployError
 from ..device.deployment import Deployment
 from ..device.runtime import DEFAULT_DISK_MB
@@ -16,6 +17,7 @@ from .question import ask, leading_system, offered, prompter_of, reuse_for
 from .reply import DEFAULT_MAX_TOKENS, Reply, Result
 
 
+@checked
 def stream(
     deployment: Deployment,
     prompt: str | Sequence[Message],

@@ -9,6 +9,7 @@ from pathlib import Path
 from platformdirs import user_cache_path
 
 from ...boards.facts import Facts, gather_facts
+from ...export.arguments import checked
 from ...export.errors import SkdeployError
 from ...export.progress import Progress, silent
 from ..bundles.bundle import MANIFEST, Bundle, FileEntry, read_manifest
@@ -20,13 +21,14 @@ from ..transport import NO_PUSH, LocalTransport, Transport, open_transport
 from .releases import Index, Release, Store, StoredFile
 
 
+@checked
 def connect(
     bundle: Bundle | str | Path | None,
     device: str = "local",
     *,
     kind: str = "language",
     remote_dir: str | None = None,
-    runner: str | None = None,
+    runner: str | Path | None = None,
     follow_rollback: bool = False,
     check: bool = True,
     accept_host_key: bool = False,
@@ -41,6 +43,7 @@ def connect(
     """
     if bundle is None and device in NO_PUSH:
         raise SkdeployError(f"`{device}` has no releases, so it needs a bundle.")
+    runner = str(runner) if runner else None
     opened = bundle if bundle is None or isinstance(bundle, Bundle) else Bundle.open(bundle)
     profile = opened.manifest.profile if opened else None
     transport = open_transport(

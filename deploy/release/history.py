@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from ...boards.facts import gather_facts
+from ...export.arguments import checked
 from ...export.errors import SkdeployError
 from ...export.progress import Progress, silent
 from ..device.check import Check
@@ -25,6 +26,7 @@ class ReleaseStatus:
     """Its missing or damaged files."""
 
 
+@checked
 def status(
     device: str,
     *,
@@ -50,6 +52,7 @@ def list_releases(store: Store, progress: Progress) -> list[ReleaseStatus]:
     ]
 
 
+@checked
 def rollback(
     device: str,
     *,

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from ...boards.checks import Problem, check_board, check_folder, refuse
 from ...boards.facts import Facts
+from ...export.arguments import checked
 from ...export.errors import SkdeployError
 from ...export.progress import Progress, silent
 from ..bundles.bundle import MANIFEST, Bundle, FileEntry
@@ -38,12 +39,13 @@ class PushResult:
     """Why the release did not go live. Only `push_all` sets it; `push` raises."""
 
 
+@checked
 def push(
     bundle: Bundle | str | Path,
     device: str,
     *,
     remote_dir: str | None = None,
-    runner: str | None = None,
+    runner: str | Path | None = None,
     accept_host_key: bool = False,
     password: str | None = None,
     progress: Progress = silent,
@@ -66,12 +68,13 @@ def push(
     return result
 
 
+@checked
 def push_all(
     bundle: Bundle | str | Path,
     devices: Sequence[str],
     *,
     remote_dir: str | Mapping[str, str | None] | None = None,
-    runner: str | None = None,
+    runner: str | Path | None = None,
     accept_host_key: bool = False,
     password: str | None = None,
     progress: Progress = silent,
@@ -81,7 +84,7 @@ def push_all(
     `remote_dir` is one folder for all, or a folder by device.
     """
     bundle = bundle if isinstance(bundle, Bundle) else Bundle.open(bundle)
-    names = list(dict.fromkeys(devices))
+    names, choice = list(dict.fromkeys(devices)), str(runner) if runner else None
     folders = remote_dir if isinstance(remote_dir, Mapping) else dict.fromkeys(names, remote_dir)
     stores: dict[str, Store] = {}
     results: dict[str, PushResult] = {}
@@ -89,8 +92,8 @@ def push_all(
     def push_to(device: str) -> PushResult:
         try:
             if device in NO_PUSH:
-                return _check_in_place(bundle, device, runner, progress)
-            return _push(stores[device], bundle, runner, progress)
+                return _check_in_place(bundle, device, choice, progress)
+            return _push(stores[device], bundle, choice, progress)
         except SkdeployError as error:
             return PushResult(device, bundle.id, error=error)
 

@@ -25,6 +25,7 @@ from typing import Annotated, Literal, NamedTuple
 from pydantic import BaseModel, ConfigDict, Field
 
 from ...boards.facts import Facts, facts_script, parse_facts
+from ...export.arguments import checked
 from ...export.errors import SkdeployError
 from ..transport import CommandError, LinkError, Transport
 from ..transport.base import script
@@ -110,6 +111,7 @@ class FileState(NamedTuple):
 class Store:
     """A board's folder of releases."""
 
+    @checked
     def __init__(self, transport: Transport, remote_dir: str | None = None) -> None:
         folder = remote_dir or DEFAULT_REMOTE_DIR
         if not folder.isprintable():

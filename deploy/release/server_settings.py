@@ -3,10 +3,11 @@
 import ipaddress
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import NamedTuple
 
+from ...export.arguments import check_argument
 from ...export.errors import SkdeployError
 from ..text.files import read_text
 
@@ -49,9 +50,13 @@ class ServerSettings:
     api_key_file: str | Path | None = None
     """On this computer."""
     allow_keyless: bool = False
-    cors: Sequence[str] = ()
+    cors: str | Sequence[str] = ()
     queue: int | None = None
     threads: int | None = None
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            check_argument(field.name, getattr(self, field.name), field.type)
 
     def addresses(self) -> list[Address]:
         """Returns HTTP's, then any of Wyoming's, and refuses one that would be open by mistake."""

@@ -1,10 +1,12 @@
 """Tool lists: JSON schemas, checked and put in the form that chat templates take."""
 
 import json
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from ...export.arguments import checked
 from ...export.errors import SkdeployError
 
 Tool = Mapping[str, Any]
@@ -37,6 +39,7 @@ def read_json_file(path: str | Path, kind: str) -> Any:
         ) from error
 
 
+@checked
 def load_tools(path: str | Path) -> list[Tool]:
     """Read a JSON file that holds a list of tools, one tool, or `{"tools": [...]}`."""
     content = read_json_file(path, "tool")
@@ -49,12 +52,11 @@ def load_tools(path: str | Path) -> list[Tool]:
 
 def check_tools(tools: Sequence[object], *, source: str = "the tool list") -> list[Tool]:
     """Wrap bare function schemas; tools that are already wrapped stay exactly as they are."""
-    checked = [_check(tool, f"Tool {number} in {source}") for number, tool in enumerate(tools, 1)]
-    names = tool_names(checked)
-    for name in names:
-        if names.count(name) > 1:
+    wrapped = [_check(tool, f"Tool {number} in {source}") for number, tool in enumerate(tools, 1)]
+    for name, count in Counter(tool_names(wrapped)).items():
+        if count > 1:
             raise SkdeployError(f"Two tools in {source} are called {name!r}. Rename one.")
-    return checked
+    return wrapped
 
 
 def tool_names(tools: Sequence[Tool]) -> list[str]:
@@ -80,4 +82,8 @@ def _check(tool: object, where: str) -> Tool:
             f"{where} ({name}): `parameters` must be a JSON schema like "
             '{"type": "object", "properties": {"room": {"type": "string"}}}.'
         )
+    try:
+        json.dumps(tool, default=dict)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise SkdeployError(f"{where} ({name}) holds a value that JSON cannot: {error}.") from error
     return tool

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import pickle
 import random
 
 import pytest
@@ -220,3 +221,14 @@ def test_a_bad_tool_file_is_named_with_its_cause(tmp_path, content, message):
     with pytest.raises(SkdeployError, match=message) as error:
         load_tools(tmp_path / "tools.json")
     assert "tools.json" in str(error.value)
+
+
+@pytest.mark.parametrize("opening", ["<think>", "Text", "<tool_call>"])
+def test_streaming_keeps_none_of_a_long_reply_to_scan_again(opening):
+    settled, sizes = SettledText(NAMES, None), set()
+    settled.add(opening)
+    for _ in range(8):
+        for _ in range(1000):
+            settled.add(" a <b")
+        sizes.add(len(pickle.dumps(settled)))
+    assert len(sizes) == 1
