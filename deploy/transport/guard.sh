@@ -19,7 +19,18 @@ for base in "$ram" "$disk" /dev/shm "$HOME" ""; do
     mkdir -m 700 "$scratch" && break
 done
 
+# A guard that is killed outright leaves its folder, which the next one removes. Folders may be
+# shared with other machines and containers, whose process ids mean nothing here.
+here="$(uname -n) $(readlink /proc/self/ns/pid)"
+printf '%s\n' "$$" "$here" >"$scratch/guard"
+for left in "$base"/skdeploy.*; do
+    [ -O "$left" ] && ! [ -L "$left" ] || continue
+    { read -r pid && IFS= read -r there; } <"$left/guard" && [ "$there" = "$here" ] || continue
+    kill -0 "$pid" || rm -rf "$left"
+done
+
 finish() {
+    trap '' INT TERM
     read -r self _ </proc/self/stat
     # The second pass catches whatever forked during the first.
     for _ in 1 2; do
@@ -33,6 +44,8 @@ finish() {
     rm -rf "$scratch"
     exit 0
 }
+
+trap finish INT TERM
 
 # Heartbeats queue behind an upload, so a file that grows counts as one, and we wait four times as
 # long as the other side does.
@@ -55,7 +68,7 @@ printf '%s\n' "$$" "$scratch" "$PWD"
 while IFS= read -r line && [ "$line" != end ]; do
     true >"$scratch/heartbeat"
     if [ -z "$line" ]; then echo >&4
-    else (trap - HUP PIPE; eval "$(printf %b "$line")") </dev/null 4>&- &
+    else (trap - HUP PIPE INT TERM; eval "$(printf %b "$line")") </dev/null 4>&- &
     fi
 done
 finish

@@ -83,7 +83,8 @@ def _plain_lines(path: Path, folder: Path, depth: int, block: str = "Host *") ->
         if keyword != "proxycommand":
             value = _BEFORE_COMMENT.findall(value)[0].strip()
         if keyword == "include":
-            patterns = (folder / Path(word).expanduser() for word in shlex.split(value))
+            # As in OpenSSH, the folder of an unknown ~user holds no files.
+            patterns = (folder / os.path.expanduser(word) for word in shlex.split(value))  # noqa: PTH111
             for name in (name for each in patterns for name in sorted(glob.glob(str(each)))):  # noqa: PTH207
                 lines += [*_plain_lines(Path(name), folder, depth + 1, block), block]
         elif keyword == "match" and _UNKNOWN_CRITERION.search(value):
@@ -134,7 +135,7 @@ def _host(name: str, alias: str, options: dict[str, Any]) -> tuple[Host, list[st
 
     def files(*values: str) -> tuple[Path, ...]:
         names = (name for value in values for name in shlex.split(value) if name != "none")
-        return tuple(Path(os.path.expandvars(expand(name))).expanduser() for name in names)
+        return tuple(_in_home(os.path.expandvars(expand(name))) for name in names)
 
     address, port = options["hostname"], _count("Port", word("port", "22"), most=65535)
     user = options.get("user") or getpass.getuser()
@@ -161,6 +162,13 @@ def _host(name: str, alias: str, options: dict[str, Any]) -> tuple[Host, list[st
     )
     jumps = word("proxyjump", "none")
     return host, [] if jumps.lower() == "none" else expand(jumps).split(",")
+
+
+def _in_home(name: str) -> Path:
+    try:
+        return Path(name).expanduser()
+    except RuntimeError as error:
+        raise ValueError(f"{name} is in the home of an unknown user. Did you mean ~/?") from error
 
 
 def _count(keyword: str, value: str, *, most: int) -> int:

@@ -8,8 +8,17 @@ from pathlib import Path
 _TERMINAL = Path("/dev/tty")
 
 
+def _is_attended() -> bool:
+    """A daemon may have no stderr, or write to a terminal that it cannot read."""
+    try:
+        _TERMINAL.open().close()
+    except OSError:
+        return False
+    return sys.stderr is not None and sys.stderr.isatty()
+
+
 def confirm(question: str) -> bool:
-    if not sys.stderr.isatty():
+    if not _is_attended():
         return False
     print(f"{question} [yes/no] ", end="", file=sys.stderr, flush=True)
     with _TERMINAL.open() as terminal:
@@ -17,4 +26,4 @@ def confirm(question: str) -> bool:
 
 
 def ask_secret(question: str) -> str | None:
-    return getpass.getpass(question) if sys.stderr.isatty() else None
+    return getpass.getpass(question) if _is_attended() else None

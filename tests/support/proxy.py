@@ -4,6 +4,7 @@ import math
 import select
 import socket
 import threading
+import time
 from contextlib import contextmanager, suppress
 from unittest.mock import patch
 
@@ -16,7 +17,11 @@ _PAUSE_SECONDS = 0.3
 class Proxy:
     """Carries one connection at a time. A fault strikes once, and the next connection is sound."""
 
-    def __init__(self, board):
+    def __init__(self, board, bytes_per_second=math.inf):
+        """The rate is that of the way to the board."""
+        self._rate = bytes_per_second
+        self.faults = 0
+        """How many have struck."""
         self._target = ("127.0.0.1", board.port)
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.device = f"{USER}@127.0.0.1:{self._listener.getsockname()[1]}"
@@ -65,8 +70,10 @@ class Proxy:
             while True:
                 for source in select.select(list(routes), [], [])[0]:
                     direction, sink = routes[source]
-                    if not (data := source.recv(1 << 16)):
+                    if not (data := source.recv(min(1 << 16, self._rate))):
                         return False
+                    if direction == "up":
+                        time.sleep(len(data) / self._rate)
                     if self.trips:
                         data += self.trips.note(direction, source)
                     allowed = min(len(data), self._left[direction])
@@ -75,6 +82,7 @@ class Proxy:
                     sink.sendall(data[:allowed])
                     if allowed < len(data):
                         self._left = {"up": math.inf, "down": math.inf}
+                        self.faults += 1
                         return True
         return False
 

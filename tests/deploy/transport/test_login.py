@@ -61,7 +61,13 @@ def test_a_malformed_device_is_refused(client, device):
 
 @pytest.mark.parametrize(
     ("text", "cause"),
-    [("Port many", "many"), ("ProxyJump pi", "loop"), ("Include config", "includes itself")],
+    [
+        ("Port many", "many"),
+        ("ProxyJump pi", "loop"),
+        ("Include config", "includes itself"),
+        ("Include ~absent/config\nIdentityFile ~absent/key", "~absent/key .* unknown user"),
+        ("UserKnownHostsFile ~absent/hosts", "~absent/hosts .* unknown user"),
+    ],
 )
 def test_a_wrong_configuration_is_named(client, text, cause):
     client.configure(text)

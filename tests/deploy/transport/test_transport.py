@@ -1,8 +1,12 @@
+import os
 import random
 import shlex
+import shutil
+import signal
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partialmethod
 from pathlib import Path
 
 import paramiko
@@ -10,10 +14,10 @@ import pytest
 
 from skdeploy.deploy.device.invocation import Invocation
 from skdeploy.deploy.transport import CommandError, LinkError, open_transport
-from skdeploy.deploy.transport.base import CHUNK_BYTES
+from skdeploy.deploy.transport.base import script
 from skdeploy.export.errors import SkdeployError
 from tests.support.proxy import Proxy
-from tests.support.servers import wait_until
+from tests.support.servers import USER, wait_until
 
 
 @pytest.fixture(params=["local", "openssh", "dropbear"])
@@ -126,10 +130,56 @@ def test_a_runner_gets_the_batch_scheduling_policy():
         assert Path(folder, "ran").exists()
 
 
-def test_an_upload_that_moves_is_not_taken_for_silence(tmp_path):
-    with open_transport("local") as transport:
-        transport._silence_seconds = 1  # No heartbeat arrives, as behind a full jump host.
-        scratch, data = Path(transport.session.scratch_dir), bytes(12 * CHUNK_BYTES)
-        transport.write(str(tmp_path / "file"), data, on_sent=lambda position: time.sleep(0.5))
-        assert (tmp_path / "file").read_bytes() == data
-        wait_until(lambda: not scratch.exists(), "real silence has ended the session")
+def test_a_slow_upload_behind_a_jump_host_is_not_taken_for_silence(new_board, client, monkeypatch):
+    """The jump host takes all the data at once, and the heartbeats wait behind it."""
+    gateway, board = new_board("openssh", forwards=True), new_board("openssh")
+    data, impatient = bytes(1_400_000), lambda name, silence: script(name, silence=1)
+    monkeypatch.setattr("skdeploy.deploy.transport.base.script", impatient)
+    with Proxy(board, bytes_per_second=200_000) as proxy:
+        route = f"Host inner\nHostName 127.0.0.1\nPort {proxy.device.split(':')[1]}\nUser {USER}\n"
+        route += f"ServerAliveInterval 1\nProxyJump {gateway.device}\n"
+        client.trust(board, f"{route}Host *\nIdentityFile {gateway.key}")
+        with open_transport("inner") as transport:
+            transport.write("file", data)
+    assert (board.home / "file").read_bytes() == data
+
+
+def test_unread_heartbeats_never_fill_the_channel(new_board, client, monkeypatch):
+    """The smallest window stands in for the 121 days that the usual one takes to fill."""
+    board = new_board("dropbear")
+    client.trust(board, "ServerAliveInterval 1\nServerAliveCountMax 120")
+    small = partialmethod(paramiko.Transport.open_session, window_size=1 << 15)
+    monkeypatch.setattr(paramiko.Transport, "open_session", small)
+    with open_transport(board.device) as transport:
+        transport._guard.send(b"\n" * 100_000 + b"touch answered\n")  # A pipe holds 65,536.
+        wait_until((board.home / "answered").exists, "every heartbeat is answered")
+
+
+def processes_of(transport):
+    found = []
+    for process in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            if transport.token.encode() in (process / "environ").read_bytes():
+                found.append(int(process.name))
+    return sorted(found)
+
+
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
+def test_a_guard_that_is_killed_leaves_its_folder_at_most_until_the_next(device, ending):
+    with open_transport(device) as kept:
+        kept_folder = kept.session.scratch_dir
+        with open_transport(device) as killed:
+            guard, folder = killed.session.guard_pid, Path(killed.session.scratch_dir)
+            foreign = Path(f"{folder}-of-a-container")
+            foreign.mkdir()
+            (foreign / "guard").write_text(f"{guard}\nanother machine\n")
+            for pid in processes_of(killed) if ending == signal.SIGKILL else [guard]:
+                with suppress(ProcessLookupError):
+                    os.kill(pid, ending)
+            wait_until(lambda: ending == signal.SIGKILL or not folder.exists(), "it has gone")
+        wait_until(lambda: not Path(f"/proc/{guard}").exists(), "the guard has ended")
+        with open_transport(device) as transport:
+            transport.write(f"{kept_folder}/still-there", b"")
+        is_foreign_kept = foreign.exists()
+        shutil.rmtree(foreign, ignore_errors=True)
+        assert is_foreign_kept and not folder.exists()
