@@ -15,6 +15,7 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 from ...export.errors import SkdeployError
+from .terminal import note
 
 COMMANDS = (
     "build",
@@ -35,7 +36,10 @@ _DEBUG = "--debug"
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run one command and exit: 0 for success, 1 for an error, 2 for wrong usage."""
+    if sys.platform == "win32":
+        sys.exit("error: skdeploy needs Linux or macOS. On Windows, install and run it in WSL.")
     words, debug = _take_debug(list(sys.argv[1:] if arguments is None else arguments))
+    _open_closed_streams()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # The locale may lack a name's characters.
     for ending in (signal.SIGTERM, signal.SIGHUP):
@@ -50,8 +54,18 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except Exception as error:
         if debug:
             raise
-        print(f"error: {_describe(error)}", file=sys.stderr)
+        note(f"error: {_describe(error)}")
         sys.exit(1)
+
+
+def _open_closed_streams() -> None:
+    """cron and init may start us without one. It then reads as empty, and takes what is written."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            # It gets the free descriptor, which a socket or a pipe of ours would otherwise take.
+            stream = open(os.devnull, mode, errors="replace")  # noqa: PTH123, SIM115
+            os.set_inheritable(stream.fileno(), True)
+            setattr(sys, name, stream)
 
 
 def _take_debug(words: list[str]) -> tuple[list[str], bool]:

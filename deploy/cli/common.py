@@ -1,7 +1,6 @@
 """What the commands share: options, progress on stderr, and results on stdout."""
 
 import json
-import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,6 +12,8 @@ import typer
 from ...export.progress import Progress
 from ..bundles.bundle import Bundle
 from .settings import SETTINGS_FILE, STATE_FILE, Settings, remember, unbuilt_keys
+from .terminal import harmless
+from .terminal import note as note
 
 if TYPE_CHECKING:
     from ..device.deployment import Deployment
@@ -26,7 +27,8 @@ DeviceOption = Annotated[
     typer.Option(
         "--device",
         metavar="DEVICE",
-        help="[user@]host[:port], an SSH alias, local or emulator. Default: the last push's.",
+        help="[user@]host[:port], an SSH alias, adb[:SERIAL], local or emulator. "
+        "Default: the last push's.",
     ),
 ]
 RemoteDirOption = Annotated[
@@ -48,17 +50,10 @@ JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JS
 
 _BYTES_FROM = 1 << 20
 """Totals this large count bytes."""
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def for_stdout(text: str) -> str:
-    """A terminal would obey a model's control characters."""
-    return _CONTROLS.sub("", text) if sys.stdout.isatty() else text
-
-
-def note(message: str) -> None:
-    """Tell the user something that is not the result."""
-    print(message, file=sys.stderr, flush=True)
+    return harmless(text, sys.stdout)
 
 
 def print_json(value: object) -> None:
@@ -67,7 +62,7 @@ def print_json(value: object) -> None:
 
 def print_table(rows: Iterable[Sequence[object]]) -> None:
     """Print aligned columns, as plain text that is the same in a terminal and in a pipe."""
-    cells = [[str(cell) for cell in row] for row in rows]
+    cells = [[for_stdout(str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         print("  ".join(map(str.ljust, row, widths)).rstrip())
@@ -152,7 +147,8 @@ class _Bar:
         if step not in self._tasks:
             self._end_endless_step()
             self._display.start()
-            self._tasks[step] = self._display.add_task(step, total=None, amount="")
+            label = harmless(step, sys.stderr)
+            self._tasks[step] = self._display.add_task(label, total=None, amount="")
         task = self._tasks[step]
         self._endless = None if total else task
         if total:

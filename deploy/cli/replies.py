@@ -103,25 +103,35 @@ def converse(chat: Chat, printer: Printer) -> None:
         readline.parse_and_bind("set enable-bracketed-paste on")  # Pasted lines are one turn.
     usage = f"{_CHAT_HELP} {_TOOL_HELP}" if printer.with_tools else _CHAT_HELP
     note(usage)
+    # Not `Thread.join`, which takes a thread for ended once Ctrl-C has interrupted it.
+    is_idle = threading.Event()
+    is_idle.set()
     while True:
-        # Leaving does not wait for it: closing the deployment ends its runner.
-        warming = threading.Thread(target=_warm, args=[chat], daemon=True)
-        warming.start()
+        if is_idle.is_set():
+            is_idle.clear()
+            # Leaving does not wait for it: closing the deployment ends its runner.
+            threading.Thread(target=_warm, args=[chat, is_idle], daemon=True).start()
         line = _read_line()
         if line is None or line.strip() in ("/exit", "/quit"):
             return
-        warming.join()
-        if line.strip() == "/reset":
-            chat.reset()
-        elif _COMMAND.fullmatch(line.strip()):
-            note(usage)
-        elif line.strip():
-            _answer(chat, printer, line)
+        try:
+            is_idle.wait()
+            if line.strip() == "/reset":
+                chat.reset()
+            elif _COMMAND.fullmatch(line.strip()):
+                note(usage)
+            elif line.strip():
+                _answer(chat, printer, line)
+        except KeyboardInterrupt:
+            note("\nStopped.")
 
 
-def _warm(chat: Chat) -> None:
-    with suppress(SkdeployError):  # The next turn will meet the fault, and report it.
-        chat.warm()
+def _warm(chat: Chat, is_idle: threading.Event) -> None:
+    try:
+        with suppress(SkdeployError):  # The next turn will meet the fault, and report it.
+            chat.warm()
+    finally:
+        is_idle.set()
 
 
 def _read_line() -> str | None:
@@ -146,8 +156,6 @@ def _prompt() -> str | None:
 def _answer(chat: Chat, printer: Printer, line: str) -> None:
     try:
         printer.show(chat.stream(_turn(line)))
-    except KeyboardInterrupt:
-        note("\nStopped.")
     except ChatFullError as error:
         note(f"{error} /reset starts over.")
     except LinkError:

@@ -97,3 +97,22 @@ def test_progress_on_a_terminal_stays_off_stdout():
 )
 def test_a_slip_in_a_path_or_a_device_is_named(tmp_path, words, message):
     assert message in skdeploy(*words, cwd=tmp_path, status=1).stderr
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "message"),
+    [("run <&-", 1, "The prompt is empty"), ("boards >&-", 0, ""), ("boards x 2>&-", 1, "")],
+)
+def test_a_closed_stream_is_an_empty_one(tmp_path, line, status, message):
+    words = ["sh", "-c", f'"$@" {line}', "sh", *SKDEPLOY]
+    result = subprocess.run(words, cwd=tmp_path, capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (status, "")
+    assert message in result.stderr if message else not result.stderr
+
+
+def test_an_error_cannot_command_the_terminal(tmp_path):
+    ours, theirs = pty.openpty()
+    subprocess.run([*SKDEPLOY, "bench", "--bundle", "a\x1b[2Jb"], cwd=tmp_path, stderr=theirs)
+    assert b"/a[2Jb: it has no manifest" in os.read(ours, 4096)
+    os.close(ours)
+    os.close(theirs)

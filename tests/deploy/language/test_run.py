@@ -8,6 +8,7 @@ import select
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -18,6 +19,8 @@ from skdeploy.deploy.release.connection import connect
 from skdeploy.deploy.text.prompt import Prompter
 from skdeploy.deploy.text.tool_calls import ToolCall
 from tests.support import checkpoints
+from tests.support.bundles import copy_of
+from tests.support.servers import wait_until
 from tests.support.talking import SCRIPTED_LIMIT, runners_of, scripted_bundle
 from tests.support.text_cases import TOOLS
 from tests.support.tiny_tokenizers import END_OF_TURN, EOS
@@ -257,3 +260,36 @@ def test_a_chat_on_a_terminal_survives_ctrl_c():
         terminal.process.kill()
         os.close(terminal.fd)
     assert runners_of(scripted_bundle()) == []
+
+
+def test_ctrl_c_while_a_chat_warms_up_stops_only_that_turn(tmp_path):
+    bundle = copy_of(scripted_bundle(), tmp_path / "bundle")
+    terminal = Terminal([*SKDEPLOY, "run", "--bundle", bundle.folder, *ENDLESS])
+    state = Path(f"/proc/{terminal.process.pid}/stat")
+    try:
+        terminal.say("6", "tock")
+        [runner] = runners_of(bundle)
+        os.kill(runner, signal.SIGSTOP)  # The warm-up after this reply will not end.
+        terminal.type("\x03")
+        terminal.expect("Stopped.")
+        for _ in range(2):
+            terminal.say("1", "\n")
+            wait_until(lambda: ") S " in state.read_text(), "the turn waits")
+            terminal.type("\x03")
+            terminal.expect("Stopped.")
+        os.kill(runner, signal.SIGCONT)
+        terminal.say("2", "Bye")
+        terminal.expect("cached")
+    finally:
+        terminal.process.kill()
+        os.close(terminal.fd)
+
+
+def test_control_characters_reach_a_pipe_but_not_a_terminal():
+    escapes = "a\x1b]0;title\x07b\x9b2J\rc\td2"
+    words = command("Hi", "--begin", escapes)
+    assert subprocess.check_output(words).decode() == f"{escapes}Bye\n"
+    terminal = Terminal([*words, "--stream"])
+    terminal.expect("a]0;titleb2Jc\td2Bye")
+    assert terminal.process.wait(60) == 0
+    os.close(terminal.fd)
