@@ -15,7 +15,7 @@ from ...export.progress import Progress, silent
 from ..bundles.bundle import MANIFEST, Bundle, FileEntry, read_manifest
 from ..device.check import Check
 from ..device.deployment import Deployment
-from ..device.runners import PORTABLE, find_program, pick_runner
+from ..device.runners import PORTABLE, find_program, iree_runner_on, pick_runner
 from ..device.tuning import ask_tuned_threads
 from ..transport import NO_PUSH, LocalTransport, Transport, open_transport
 from .releases import Index, Release, Store, StoredFile
@@ -63,7 +63,7 @@ def connect(
             if not opened or release.id != opened.id:
                 opened = fetch_bundle(store, release)
             deployment = deploy_release(store, release, opened, facts())
-            _use_runner(deployment, release, runner)
+            _use_runner(deployment, store, release, runner, progress)
             check_files = _ask_files(store, release, opened)
         on_failure.callback(deployment.close)
         # These share one round trip.
@@ -159,12 +159,18 @@ def live_release(
     return live
 
 
-def _use_runner(deployment: Deployment, release: Release, runner: str | None) -> None:
+def _use_runner(
+    deployment: Deployment, store: Store, release: Release, runner: str | None, progress: Progress
+) -> None:
     if not runner or runner == release.runner_choice:
         return
     if runner == PORTABLE and release.runner_protocol:
         return
-    if not (program := find_program(deployment.transport, runner)):
+    program: str | None
+    if runner == "iree":
+        stored = {file.sha256: store.path(file) for file in release.files}
+        program = iree_runner_on(deployment.transport, deployment.facts, stored, progress)
+    elif not (program := find_program(deployment.transport, runner)):
         raise SkdeployError(
             f"The runner {runner} is not a program on {deployment.transport.name}. "
             f"Bring it with `skdeploy push --runner {runner}`."
