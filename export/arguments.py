@@ -7,7 +7,7 @@ import reprlib
 from collections import abc
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Any, Literal, ParamSpec, TypeVar, Union, get_args, get_origin
+from typing import IO, Any, Literal, ParamSpec, TypeVar, Union, get_args, get_origin
 
 from .errors import SkdeployError
 
@@ -21,6 +21,8 @@ _WORDS: dict[object, str] = {
     int: "a whole number",
     bool: "True or False",
     Path: "a path",
+    IO: "a stream",
+    abc.Iterable: "an iterable",
     abc.Mapping: "a dict",
     abc.Callable: "a function",
     **dict.fromkeys(_LISTS, "a list"),
@@ -78,6 +80,8 @@ def _fits(value: object, kind: Any) -> bool:
         return hasattr(type(value), "__index__")
     if origin is Path:
         return isinstance(value, os.PathLike)
+    if origin is IO:
+        return hasattr(value, "read")
     if origin in _LISTS:
         # A string would be taken letter by letter. An iterator's items cannot be looked at.
         if isinstance(value, str | bytes) or not isinstance(value, abc.Iterable):

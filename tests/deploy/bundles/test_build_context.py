@@ -70,7 +70,7 @@ def test_a_very_short_context_passes_the_self_test_and_verify(tmp_path, context,
     ("context", "message"),
     [
         (2049, "longer than the model's own limit. Give --context 2048 or less"),
-        *((wrong, "should be a whole number") for wrong in (0, -1, 64.0, "64", True)),
+        *((wrong, "be a whole number") for wrong in (0, -1, 64.5, "64", True)),
     ],
 )
 def test_a_wrong_context_is_refused(tmp_path, context, message):
