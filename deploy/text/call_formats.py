@@ -5,7 +5,7 @@ The parser finds calls by these markers. The runtime gets a row as JSON, and hol
 
 from dataclasses import dataclass
 
-ESCAPE = "<escape>"
+ESCAPE, GEMMA4_QUOTE = "<escape>", '<|"|>'
 
 
 @dataclass(frozen=True)
@@ -31,17 +31,20 @@ class Syntax:
 
 
 _JSON = Syntax()
-_GEMMA = Syntax(
-    key_open="",
-    key_close=":",
-    string_open=ESCAPE,
-    string_close=ESCAPE,
-    string_end=ESCAPE,
-    has_spaces=False,
-    sorts_keys=True,
-)
 _PYTHON = Syntax(null="None", false="False", true="True")
 _KEYWORDS = Syntax("(", ")", "", "=", null="None", false="False", true="True")
+
+
+def _gemma(quote: str) -> Syntax:
+    return Syntax(
+        key_open="",
+        key_close=":",
+        string_open=quote,
+        string_close=quote,
+        string_end=quote,
+        has_spaces=False,
+        sorts_keys=True,
+    )
 
 
 def _tags(key_open: str, key_close: str, value_close: str) -> Syntax:
@@ -77,6 +80,10 @@ _NAME, _ARGUMENTS = '{"name": "', '", "arguments": '
 HERMES = CallFormat(
     "Hermes, Qwen", "<tool_call>", f"\n{_NAME}", _ARGUMENTS, "}\n", "</tool_call>", "\n"
 )
+LFM2 = CallFormat(
+    "LFM2", "<|tool_call_start|>", "[", "", "]", "<|tool_call_end|>", None, _KEYWORDS, _PYTHON
+)
+GRANITE = CallFormat("Granite", "<|tool_call|>", f"[{_NAME}", _ARGUMENTS, "}]")
 
 FORMATS = (
     HERMES,
@@ -88,8 +95,19 @@ FORMATS = (
         "",
         "<end_function_call>",
         "",
-        _GEMMA,
-        _GEMMA,
+        _gemma(ESCAPE),
+        _gemma(ESCAPE),
+    ),
+    CallFormat(
+        "Gemma 4",
+        "<|tool_call>",
+        "call:",
+        "",
+        "",
+        "<tool_call|>",
+        "",
+        _gemma(GEMMA4_QUOTE),
+        _gemma(GEMMA4_QUOTE),
     ),
     CallFormat(
         "Qwen3-Coder",
@@ -112,17 +130,15 @@ FORMATS = (
         _tags('<param name="', '">', "</param>"),
     ),
     CallFormat("Llama 3.1's tag", "<function=", "", ">", "", "</function>"),
-    CallFormat(
-        "LFM2", "<|tool_call_start|>", "[", "", "]", "<|tool_call_end|>", None, _KEYWORDS, _PYTHON
-    ),
-    CallFormat("Granite", "<|tool_call|>", f"[{_NAME}", _ARGUMENTS, "}]"),
+    LFM2,
+    GRANITE,
     CallFormat("Mistral", "[TOOL_CALLS]", f"[{_NAME}", _ARGUMENTS, "}]"),
     CallFormat("Mistral's newer", "[TOOL_CALLS]", "", "[ARGS]", between_calls=""),
     CallFormat("Llama 3", "", _NAME, '", "parameters": ', "}"),
 )
 CLOSERS = {row.opener: row.closer for row in FORMATS if row.opener}
 
-REASONING = {"<think>": "</think>", "[THINK]": "[/THINK]"}
+REASONING = {"<think>": "</think>", "[THINK]": "[/THINK]", "<|channel>thought": "<channel|>"}
 """Each opener's closer."""
 
 _TAGS = (
@@ -136,7 +152,9 @@ _TAGS = (
     "<arg_value>",
     "</arg_value>",
     "[ARGS]",
+    "<|channel>",
     ESCAPE,
+    GEMMA4_QUOTE,
 )
 MARKERS = frozenset([*CLOSERS, *CLOSERS.values(), *REASONING, *REASONING.values(), *_TAGS])
 """Kept in the text even where a tokenizer calls them special."""

@@ -14,6 +14,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ...export.errors import SkdeployError
 from .files import read_settings, read_text
+from .past_calls import keeping_calls
 from .tokenizer import Tokenizer
 from .tools import Tool
 
@@ -25,11 +26,12 @@ class ChatTemplate:
     def __init__(self, folder: Path, tokenizer: Tokenizer) -> None:
         self._folder = folder
         self._special_tokens = tokenizer.special_tokens
-        self._sources = (
+        sources = (
             _from_files(folder)
             or _from_settings(tokenizer.settings)
             or _from_settings(read_settings(folder / "chat_template.json"))  # A processor's.
         )
+        self._sources = {name: keeping_calls(source) for name, source in sources.items()}
 
     @property
     def exists(self) -> bool:

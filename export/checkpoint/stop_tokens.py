@@ -14,9 +14,9 @@ from .files import (
 )
 from .text_files import TextFiles
 
-# FunctionGemma hands over to the application with this token. Its documentation makes it a stop
-# token, but fine-tuned copies often lose that, and then go on to invent the tool's answer.
-_FUNCTION_RESPONSE = "<start_function_response>"
+# FunctionGemma and Gemma 4 hand over to the application with these. They are meant to be stop
+# tokens, but fine-tuned copies often lose that, and then go on to invent the tool's answer.
+_FUNCTION_RESPONSES = ("<start_function_response>", "<|tool_response>")
 # A base model that was tuned for chat keeps its own stop token, and would invent the next turn.
 _TURN_ENDS = ("<|im_end|>", "<end_of_turn>", "<turn|>", "<|eot_id|>", "<|end|>")
 
@@ -26,7 +26,7 @@ def read_stop_ids(files: TextFiles) -> tuple[int, ...]:
     names = {
         _declared_name(files.path(TOKENIZER_CONFIG)),
         _declared_name(files.path("special_tokens_map.json")),
-        _FUNCTION_RESPONSE,
+        *_FUNCTION_RESPONSES,
         *_turn_ends(files),
     }
     vocabulary = _late_tokens(files) | _vocabulary(files)

@@ -57,6 +57,7 @@ FORMS = [
     '<|tool_call_start|>[set_light(room="hall", on=True)]<|tool_call_end|>',
     '```tool_code\nprint(default_api.set_light(room="""hall""", on=(True)))\n```',
     gemma("call:set_light{on:true,room:<escape>hall<escape>}"),
+    '<|tool_call>call:set_light{on:true,room:<|"|>hall<|"|>}<tool_call|>',
     '{"name": "set_light", "parameters": {"room": "hall", "on": "true"}}',
     f'{{"tool_calls": [{{"id": "1", "type": "function", "function": {CALL}}}]}}',
     f'{{"action": "set_light", "action_input": {ARGUMENTS}}}',
@@ -113,6 +114,7 @@ _PARTS = sorted({part for reply in _WHOLE for part in _PART.findall(reply)})
 _PARTS += ["é", "🙂", "\t", "\r", "\0", ";", "-", "1.50", "-0", "1e999", "null", "None", "TO", "<t"]
 _PARTS += ["\\ud83d", "\\ude42", "\\x41", "\\U0001f642", "\\n", "\\d", "\\0", "'''", "[1, [2]]"]
 _BETWEEN = ["Hi", " ", "\n", "\n\n", "<think>", "</think>", "[THINK]", "[/THINK]", "<", "[", "{"]
+_BETWEEN += ["<|channel>thought\n", "<channel|>"]
 
 
 def _damaged(pick, reply):

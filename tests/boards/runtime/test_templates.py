@@ -76,6 +76,46 @@ def test_a_family_s_template_equals_jinja(board, name, tmp_path):
     assert sum(assert_same(board, prompter, request) for request in requests) > len(requests) / 2
 
 
+@pytest.mark.parametrize(
+    ("sign", "name", "written"),
+    [
+        (
+            "List of tools: ",
+            "LFM2",
+            '<|tool_call_start|>[set_light(room="K\\"ü", on=True), get_time()]<|tool_call_end|>',
+        ),
+        (
+            "Answer with <|tool_call|>: ",
+            "Granite",
+            '<|tool_call|>[{"name": "set_light", "arguments": {"room": "K\\"ü", "on": true}}, '
+            '{"name": "get_time", "arguments": {}}]',
+        ),
+        (
+            "Answer within <tool_call> tags: ",
+            "Hermes, Qwen",
+            '<tool_call>\n{"name": "set_light", "arguments": {"room": "K\\"ü", "on": true}}\n'
+            '</tool_call>\n<tool_call>\n{"name": "get_time", "arguments": {}}\n</tool_call>',
+        ),
+    ],
+    ids=["lfm2", "granite", "smollm3"],
+)
+def test_a_template_that_reads_no_calls_gets_them_as_text(board, sign, name, written, tmp_path):
+    source = f"  {{% if tools %}}{sign}{{{{ tools | length }}}}{{% endif %}}"
+    source += "{% for x in messages %}|{{ x.content }}{% endfor %}"
+    prompter = prompter_with(source, tmp_path)
+    board.open(compile_template(prompter))
+    assert prompter.call_format(text_cases.TOOLS).name == name
+    calls = [{"name": "set_light", "arguments": {"room": 'K"ü', "on": True}}, {"name": "get_time"}]
+    user, result = ({"role": role, "content": role} for role in ("user", "tool"))
+    for content, expected in [("", written), ("Yes.", f"Yes.\n{written}"), (written, written)]:
+        turn = {"role": "assistant", "content": content, "tool_calls": calls}
+        request = HELLO | {"messages": [user, turn, result], "tools": text_cases.TOOLS}
+        assert board.ask("R", request) == (0, f"{sign}2|user|{expected}|tool")
+        assert assert_same(board, prompter, request)
+    for request in sample_conversations(100 * EFFORT, seed=2):
+        assert_same(board, prompter, request)
+
+
 def test_expressions_and_statements_equal_jinja_s(board, tmp_path):
     rendered = 0
     for source in SNIPPETS:
