@@ -3,23 +3,41 @@
 import numpy as np
 import pytest
 
+from skdeploy.boards.compile import new_module
+from skdeploy.boards.decoder import Decoder
+from skdeploy.boards.kernels.interface import PREFILL_CHUNK
 from skdeploy.boards.profile import load_profile
 from skdeploy.boards.protocol import GENERATE, Request
 from skdeploy.deploy.bundles.building import build
 from skdeploy.deploy.bundles.bundle import MODULE, PARAMETERS
 from skdeploy.deploy.bundles.planning import plan_language_model
-from skdeploy.deploy.bundles.staging import Recipe
-from skdeploy.deploy.device.session import run_request
+from skdeploy.deploy.bundles.staging import NO_KERNEL, Recipe
+from skdeploy.deploy.device.runtime import Reuse
+from skdeploy.deploy.device.session import Session, run_request
 from skdeploy.deploy.release.connection import connect
 from skdeploy.export.checkpoint import Checkpoint
 from skdeploy.export.language import reference_logits
 from skdeploy.export.models import load_model
 from skdeploy.export.progress import silent
+from skdeploy.export.quantize import WeightPlan
 from tests.support import checkpoints
 from tests.support.bundles import tiny_bundle
 from tests.support.runners import run_module
+from tests.support.targets import TARGETS, matrix
 
-TARGETS = ["host", "arm32", "arm64", "valhall4"]
+# Every family is also evaluated with NumPy, and every kind of kernel is tested on each target.
+BUILT = matrix(
+    checkpoints.ALL_FAMILIES,
+    TARGETS,
+    usually=[
+        *((family, "host") for family in checkpoints.FAMILIES),
+        *(("llama", target) for target in TARGETS),
+        ("gemma2", "arm32"),
+        ("gemma4", "host"),
+        ("gemma4", "valhall4"),
+        ("phi3", "arm64"),
+    ],
+)
 NO_STATE = np.zeros(1, np.float32)
 
 
@@ -46,23 +64,54 @@ def assert_equals_transformers(bundle, family):
         assert logits.argmax(-1).tolist() == case.token_ids
 
 
-@pytest.mark.parametrize("family", checkpoints.FAMILIES)
+@pytest.mark.parametrize("family", checkpoints.ALL_FAMILIES)
 def test_the_cases_cross_each_window_and_the_prefill_chunk(family):
     model = load_model(Checkpoint.open(checkpoints.tiny(family)))
     spans = [(len(case.prompt_ids), len(case.token_ids)) for case in checkpoints.reference(family)]
     windows = {layer.window for layer in model.attention if layer.window}
-    for edge in {tiny_bundle(family).manifest.prefill_chunk, *windows}:
+    for edge in {PREFILL_CHUNK, *windows}:
         assert any(prompt > 2 * edge for prompt, _ in spans)
         assert any(prompt < edge < prompt + made for prompt, made in spans)
 
 
-@pytest.mark.parametrize("family", checkpoints.FAMILIES)
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(("family", "target"), BUILT)
 def test_f32_equals_transformers(family, target):
-    assert_equals_transformers(tiny_bundle(family, target), family)
+    bundle = tiny_bundle(family, target)
+    assert_equals_transformers(bundle, family)
+    assert NO_KERNEL not in bundle.manifest.details
 
 
-@pytest.mark.parametrize(("family", "target"), [("gemma3_text", "host"), ("qwen2", "arm32")])
+@pytest.mark.parametrize(
+    ("family", "target"), matrix(checkpoints.ALL_FAMILIES, TARGETS, usually=[("gemma4", "host")])
+)
+def test_skd_gives_the_same_when_it_drafts_and_goes_back(family, target):
+    case = checkpoints.reference(family)[-1]
+    ids, count = case.prompt_ids + case.token_ids, len(case.token_ids)
+    with (
+        connect(tiny_bundle(family, target), "emulator") as deployment,
+        Session(deployment) as chat,
+    ):
+        for given in (0, count // 2, 3):
+            request = Request(ids[: len(ids) - count + given], count - given, ignore_stops=True)
+            assert [x.token for x in chat.run(request, reuse=Reuse())] == case.token_ids[given:]
+
+
+@pytest.mark.parametrize(
+    ("family", "target"),
+    matrix(
+        checkpoints.ALL_FAMILIES, TARGETS, usually=[(x, "host") for x in ("granite", "smollm3")]
+    ),
+)
+def test_every_sum_is_a_kernels(family, target):
+    model = load_model(Checkpoint.open(checkpoints.tiny(family)))
+    module = new_module(WeightPlan("q8"), load_profile(target), kernels=True)
+    assert Decoder(module, model.attention, model.hidden).checks_drafts
+
+
+@pytest.mark.parametrize(
+    ("family", "target"),
+    matrix(["gemma2", "gemma4"], TARGETS, usually=[("gemma3_text", "host"), ("qwen2", "arm32")]),
+)
 def test_f32_equals_transformers_without_kernels(family, target):
     assert_equals_transformers(tiny_bundle(family, target, kernels=False), family)
 
