@@ -1,5 +1,6 @@
 """Commands on an Android device, through the `adb` program."""
 
+import re
 import subprocess
 import threading
 from collections.abc import Iterator, Sequence
@@ -214,9 +215,7 @@ def _ask_adb(device: str, command: Sequence[str]) -> str:
     if done.returncode:
         # Lines with a star tell of starting adb's server.
         lines = (line for line in done.stderr.splitlines() if not line.startswith("*"))
-        said = (
-            next(lines, f"status {done.returncode}").removeprefix("adb: ").removeprefix("error: ")
-        )
+        said = re.sub(r"^(\S+: )+", "", next(lines, f"status {done.returncode}"))
         remedy = next((text for word, text in _REMEDIES.items() if word in said), _CONNECT)
         raise LinkError(f"Could not reach {device}: {said.rstrip('.')}. {remedy}")
     return done.stdout.strip()

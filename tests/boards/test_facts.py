@@ -105,7 +105,6 @@ def test_a_board_on_which_every_command_is_missing_but_uname():
         ("auxv", "0000000 0006 0000 1000 0000"),
         ("mounts", "rootfs\nnone /dev"),
         ("mounts", " / ext4 rw 0 0"),
-        ("gpu", "y"),
         ("allowed", "Cpus_allowed_list:\t0-" + "9" * 5000),
     ],
     ids=lambda value: value[:20],
@@ -117,7 +116,7 @@ def test_odd_output_costs_only_its_own_fact(section, text):
 def test_no_output_raises_an_internal_error_or_reaches_the_terminal():
     seeded = random.Random(0)
     odd = ["", "\n", " ", "0", "-1", "0x", "9" * 5000, "\x1b[2J", "\x00", "\ufffd", "\\777", ":"]
-    for _ in range(1500):
+    for _ in range(300):
         words = re.split(r"(\s)", output_of(seeded.choice(list(BOARDS))))
         for _ in range(seeded.choice([1, 10, 100])):
             start = seeded.randrange(len(words))

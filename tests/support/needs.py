@@ -42,6 +42,7 @@ _GET_LAVAPIPE = (
 _SERVER_TOOLS = "openssh-client busybox libnss-wrapper"
 _PROBES = {
     "aarch64-sysroot": (lambda: find_sysroot("aarch64"), "apt install libstdc++6-arm64-cross"),
+    "adb-tools": ((UNPACKED / "adb").exists, _INSTALL),
     "armhf-libraries": ((UNPACKED / "armhf").exists, _INSTALL),
     "i386-lavapipe": ((UNPACKED / "i386").exists, _INSTALL),
     "lavapipe": (find_lavapipe, _GET_LAVAPIPE),

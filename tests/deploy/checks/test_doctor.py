@@ -87,10 +87,19 @@ def test_an_unusable_folder(new_board, options, code):
         assert fatal_codes(doctor(board.device, remote_dir=f"{folder}/models")) == [code]
 
 
-def test_a_runner_of_another_version(tmp_path):
-    """The message is IREE 3.11's, for a module from 3.14."""
+@pytest.mark.parametrize(
+    "said",
+    [
+        "required module 'hal' version mismatch",
+        "required module features [Ch] are not available in this runtime configuration; "
+        "loading bytecode module at 'model.vmfb'",
+    ],
+    ids=["3.11", "3.5"],
+)
+def test_a_runner_of_another_version(tmp_path, said):
+    """The messages are those of earlier IREE releases, for a module from 3.14."""
     runner = tmp_path / "old-runner"
-    runner.write_text("#!/bin/sh\necho \"required module 'hal' version mismatch\" >&2; exit 1\n")
+    runner.write_text(f'#!/bin/sh\necho "{said}" >&2; exit 1\n')
     runner.chmod(0o755)
     result = skdeploy("doctor", "--runner", runner, "--json", cwd=tmp_path, status=1)
     report = json.loads(result.stdout)

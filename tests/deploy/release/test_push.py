@@ -189,6 +189,15 @@ def test_a_runner_of_the_board_of_this_computer_or_ours(busybox, old, tmp_path):
         push(old, device, runner="absent")
 
 
+@pytest.mark.parametrize("pushed_with", [None, "iree"])
+def test_irees_runner_can_be_asked_for_after_any_push(busybox, old, pushed_with):
+    push(old, busybox.device, runner=pushed_with)
+    with connect(old, busybox.device, runner="iree") as deployment:
+        assert Path(deployment.runner).read_bytes() == iree_runner(host_arch()).read_bytes()
+        assert_answers(deployment)
+    assert Path(deployment.runner).exists() == bool(pushed_with)
+
+
 def test_a_32_bit_board_gets_the_portable_runner_and_refuses_arm64(new_board):
     board, bundle = new_board("cortex-a7"), tiny_bundle(board="arm32")
     push(bundle, board.device)
