@@ -22,6 +22,7 @@ from ...boards.profile import Profile, load_profile
 from ...boards.recommend import profile_for, recommend_cpu_profile, recommend_gpu_profile
 from ...boards.runtime.portable import portable_runner
 from ...export import ops
+from ...export.arguments import checked
 from ...export.errors import SkdeployError
 from ...export.graph import trace
 from ...export.progress import Progress, silent
@@ -60,13 +61,14 @@ class Diagnosis:
         return not any(problem.fatal for problem in self.problems)
 
 
+@checked
 def doctor(
     device: str = "local",
     *,
     bundle: Bundle | None = None,
     board: str | Path | Profile | None = None,
     remote_dir: str | None = None,
-    runner: str | None = None,
+    runner: str | Path | None = None,
     accept_host_key: bool = False,
     password: str | None = None,
     progress: Progress = silent,
@@ -89,7 +91,8 @@ def doctor(
             diagnosis.profile = profile.name
         if profile is not None and diagnosis.facts.arch is not None:
             with _noting_failure(diagnosis, "no-runner"):
-                _examine_runner(transport, diagnosis, profile, runner, progress)
+                choice = str(runner) if runner else None
+                _examine_runner(transport, diagnosis, profile, choice, progress)
     return diagnosis
 
 

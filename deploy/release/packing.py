@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import BinaryIO, Literal, get_args
 
 from ...boards.runtime.portable import Libc
+from ...export.arguments import checked
 from ...export.errors import SkdeployError
 from ...export.progress import Progress, silent
 from ..bundles.bundle import Bundle, FileEntry
@@ -47,6 +48,7 @@ class PackResult:
     warnings: tuple[str, ...] = ()
 
 
+@checked
 def pack(
     bundles: Bundle | str | Path | Sequence[Bundle | str | Path],
     output: str | Path,

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from shlex import quote
 
+from ...export.arguments import checked
 from ...export.errors import SkdeployError
 from ...export.progress import Progress, silent
 from ..transport import NO_PUSH, CommandError, Transport, open_transport
@@ -33,6 +34,7 @@ class ServiceStatus:
     answers: bool
 
 
+@checked
 def install_service(
     bundles: Bundles,
     device: str,
@@ -90,6 +92,7 @@ def install_service(
         return found
 
 
+@checked
 def uninstall_service(
     device: str,
     *,

@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from shlex import quote
 
+from ...export.arguments import checked
 from ...export.errors import SkdeployError
 from ...export.progress import Progress, silent
 from ..bundles.bundle import Bundle
@@ -75,6 +76,7 @@ class Server(Closing):
             self._end(str(error))
 
 
+@checked
 def serve(
     bundles: Bundles = None,
     device: str = "local",
