@@ -10,11 +10,23 @@ from tests.boards.runtime import library as skd
 from tests.boards.runtime.library import EFFORT, Refusal, Session, open_model
 from tests.support import checkpoints, speech_checkpoints
 from tests.support.bundles import tiny_bundle
+from tests.support.targets import matrix
 
 ALONE = skd.NO_REUSE | skd.IGNORE_STOPS
 # A position's last bits depend on whether it went in alone or in a chunk.
 TOLERANCE = 2e-3
 FRAME = 320
+# A cache that can rewind, windows that cannot, and both kinds of recurrent state.
+STATES = matrix(
+    ["llama", "gemma3_text", "lfm2", "qwen3_5_text"],
+    [True, False],
+    usually=[
+        ("llama", True),
+        ("gemma3_text", True),
+        ("gemma3_text", False),
+        ("qwen3_5_text", True),
+    ],
+)
 
 
 def assert_as_alone(session, fresh, ids, forced=(), **fields):
@@ -86,9 +98,7 @@ class Talker:
 
 
 @pytest.mark.parametrize("cache_bytes", [0, 1], ids=["roomy", "tight"])
-@pytest.mark.parametrize(
-    ("family", "kernels"), [("llama", True), ("gemma3_text", True), ("gemma3_text", False)]
-)
+@pytest.mark.parametrize(("family", "kernels"), STATES)
 def test_random_requests_give_the_logits_of_a_fresh_run(tmp_path, family, kernels, cache_bytes):
     folder, cached = tiny_bundle(family, kernels=kernels).folder, 0
     for seed in range(EFFORT):
@@ -110,9 +120,7 @@ def test_random_requests_give_the_logits_of_a_fresh_run(tmp_path, family, kernel
     assert 0 < sum(file.stat().st_size for file in tmp_path.glob("prefixes/*")) <= 2**20
 
 
-@pytest.mark.parametrize(
-    ("family", "kernels"), [("llama", True), ("gemma3_text", True), ("gemma3_text", False)]
-)
+@pytest.mark.parametrize(("family", "kernels"), STATES)
 def test_a_reply_may_outgrow_its_room(family, kernels):
     case = checkpoints.reference(family)[0]
     with open_model(tiny_bundle(family, kernels=kernels).folder) as model:
@@ -136,7 +144,9 @@ def test_a_reply_ends_when_the_context_is_full_and_a_longer_prompt_is_refused():
         assert refusal.value.status == skd.TOO_LONG
 
 
-@pytest.mark.parametrize(("family", "cached"), [("llama", 100), ("gemma3_text", 70)])
+@pytest.mark.parametrize(
+    ("family", "cached"), [("llama", 100), ("gemma3_text", 70), ("qwen3_5_text", 70)]
+)
 def test_an_edited_prompt_rewinds_as_far_as_its_state_allows(family, cached):
     ids = checkpoints.reference(family)[2].prompt_ids
     with open_model(tiny_bundle(family).folder) as model:

@@ -22,8 +22,8 @@ from tests.support.text_cases import TOOLS
 from tests.support.tiny_tokenizers import CHAT_TEMPLATE
 
 SYSTEM = "You answer briefly and never guess. " * 4
-# llama can rewind; gemma3_text has sliding layers and cannot.
-FAMILIES = ["llama", "gemma3_text"]
+# llama can rewind. gemma3_text has sliding layers and qwen3_5_text recurrent ones, which cannot.
+FAMILIES = ["llama", "gemma3_text", "qwen3_5_text"]
 TURN_MARKUP = len("u_user\n_\n_assistant\n") + 2
 REWRITING = CHAT_TEMPLATE.replace(
     "{{ message.content }}", "{{ '>' if message.role == 'assistant' }}{{ message.content }}"

@@ -12,6 +12,7 @@ from skdeploy.deploy.device.session import Session, score
 from tests.boards.runtime import library as skd
 from tests.support.bundles import tiny_bundle
 from tests.support.needs import need
+from tests.support.targets import matrix
 
 # gemma3_text has windows of 24 positions, and qwen2 of 70.
 TARGETS = [
@@ -20,6 +21,12 @@ TARGETS = [
     ("gemma3_text", "arm32", "q8"),
     ("llama", "arm64-dotprod", "q8"),
     ("qwen3", "valhall4", "q8"),
+    *matrix(
+        ["lfm2", "qwen3_5_text"],
+        ["host", "arm32", "valhall4"],
+        ["f32"],
+        usually=[("qwen3_5_text", "host", "f32"), ("qwen3_5_text", "valhall4", "f32")],
+    ),
 ]
 TOOLS = {"arm32": ["qemu-arm"], "arm64-dotprod": ["qemu-aarch64"], "valhall4": ["lavapipe"]}
 
@@ -64,7 +71,7 @@ def test_conversations_are_the_same_with_and_without_it(deployment):
                 ids = [*ids, *(x.token for x in ours), *ids[-pick.randrange(1, 30) :]]
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "qwen3_5_text"])
 def test_a_reply_that_repeats_takes_fewer_steps_and_may_be_left_anywhere(family):
     with skd.open_model(tiny_bundle(family).folder) as model:
         session, plain = skd.Session(model), skd.Session(model)
