@@ -26,6 +26,7 @@ from .kernels.vulkan import vulkan_kernels
 from .kernels.vulkan.version import correct_spirv_versions
 from .loop import add_generate
 from .lower import PARAMETER_SCOPE, Module
+from .probe import add_probe
 from .profile import Profile
 from .protocol import StatePart
 from .steps import add_steps
@@ -154,7 +155,7 @@ def compile_graphs(
         check_bindings([prepared], {}, profile)
         module.add_function(name, [x.type for x in graph.inputs], partial(call, prepared))
     return compile_module(
-        module, profile, folder, external_weights=external_weights, progress=progress
+        module, profile, folder, external_weights=external_weights, probe=False, progress=progress
     )
 
 
@@ -164,9 +165,12 @@ def compile_module(
     folder: Path,
     *,
     external_weights: bool = False,
+    probe: bool = True,
     progress: Progress = silent,
 ) -> Compiled:
     """Writes the vmfb into `folder`, and the parameter archive if the weights are external."""
+    if probe:
+        add_probe(module)
     folder.mkdir(parents=True, exist_ok=True)
     weights = module.parameters.values()
     weight_bytes = sum(weight.type.nbytes for weight in weights)

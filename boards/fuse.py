@@ -10,7 +10,7 @@ from ..export import primitives as p
 from ..export.graph import Graph, Rewritten, attributes_of, is_composite, rewrite
 from ..export.ops import attend, layers
 from ..export.quantize import WeightPlan
-from ..export.rewrites import as_matrix
+from ..export.rewrites import as_matrix, cut_out
 from ..export.shapes import Array, DType
 from ..export.tensor import Node, Tensor, apply
 from .kernels.interface import Activation, Attention, KernelSet, Norm, Projection
@@ -24,7 +24,10 @@ class _Match:
     call: Callable[[Rewritten], Tensor | None]
 
 
-def use_kernels(graph: Graph, kernels: KernelSet, plan: WeightPlan) -> Graph:
+def use_kernels(
+    graph: Graph, kernels: KernelSet, plan: WeightPlan, fused: list[Graph] | None = None
+) -> Graph:
+    """Returns `graph` with kernels, and adds to `fused` each piece of it that they replaced."""
     matcher = _Matcher(graph, kernels, plan)
     # From the outputs back, so that the widest pattern wins and what it absorbs is not matched.
     matches: dict[Node, _Match] = {}
@@ -39,6 +42,9 @@ def use_kernels(graph: Graph, kernels: KernelSet, plan: WeightPlan) -> Graph:
 
     def rule(node: Node, rewritten: Rewritten) -> Sequence[Tensor] | None:
         result = matches[node].call(rewritten) if node in matches else None
+        if result is not None and fused is not None:
+            reads = [x for x in matches[node].reads if x is not None]
+            fused.append(cut_out(node.results[0], reads))
         return None if result is None else [result]
 
     return rewrite(graph, rule)

@@ -49,6 +49,8 @@ class Module:
         self.parameters: dict[str, p.Parameter] = {}
         self.executables: dict[str, str] = {}
         self.graphs: list[Graph] = []
+        self.fused: list[Graph] = []
+        """The pieces of the traced graphs that kernels replaced."""
         self._names = WeightNames()
         self._functions: list[str] = []
 
@@ -56,7 +58,7 @@ class Module:
         """`graph` with the board's kernels and stored weights, ready for `call`."""
         graph = as_built(self._names.made_distinct(graph))
         if self.kernels:
-            graph = use_kernels(graph, self.kernels, self.plan)
+            graph = use_kernels(graph, self.kernels, self.plan, self.fused)
         graph = store_matrices(graph, self.plan, max_bytes=self.max_binding_bytes)
         self.graphs.append(graph)
         self.parameters = parameters_of(self.graphs)

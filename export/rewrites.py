@@ -46,7 +46,13 @@ def _inline(node: Node, rewritten: Rewritten) -> Sequence[Tensor] | None:
     op = node.primitive
     if not isinstance(op, Composite) or op.name.startswith(_OWN_NAMESPACES):
         return None
-    body = rewrite(op.body, _inline)
+    return inlined(node, rewritten)
+
+
+def inlined(node: Node, rewritten: Rewritten) -> Sequence[Tensor]:
+    """Returns a composite's results as its body computes them. It suits `rewrite` as a rule."""
+    assert isinstance(node.primitive, Composite)
+    body = rewrite(node.primitive.body, _inline)
     made = {x.node: [rewritten(y)] for x, y in zip(body.inputs, node.operands, strict=True)}
     for inner in body.nodes:
         operands = (made[x.node][x.index] for x in inner.operands)
@@ -65,6 +71,19 @@ def _over_rows(node: Node, rewritten: Rewritten) -> Sequence[Tensor] | None:
     if is_composite(y, EMBED):
         return [ops.embed(x.reshape(rows), matrix).reshape(y.shape)]
     return [ops.linear(x.reshape(rows, x.shape[-1]), matrix, *bias).reshape(y.shape)]
+
+
+def cut_out(y: Tensor, reads: Sequence[Tensor]) -> Graph:
+    """Returns the operations from `reads` to `y` as a graph. Weights do not become inputs."""
+    made = {x.key: apply(p.Input(x.type)) for x in reads if not x.parameter}
+    inputs = tuple(made.values())
+
+    def copy(x: Tensor) -> Tensor:
+        if x.key not in made:
+            made[x.key] = apply_many(x.node.primitive, *map(copy, x.node.operands))[x.index]
+        return made[x.key]
+
+    return Graph(inputs, (copy(y),))
 
 
 def with_linear_layers(graph: Graph) -> Graph:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cache, lru_cache, partial
 
 import numpy as np
 
@@ -40,6 +40,26 @@ def store_matrices(graph: Graph, plan: WeightPlan, *, max_bytes: int | None = No
         return [product + bias[0] if bias else product]
 
     return rewrite(graph if plan.format == "f32" else with_linear_layers(graph), rule)
+
+
+def with_stored_values(graph: Graph, plan: WeightPlan) -> Graph:
+    """Returns `graph` with f32 matrices that hold the values which the plan's formats keep."""
+    blocks = cache(plan.blocks)
+
+    def load(matrix: p.Parameter) -> Array:
+        if FORMATS[plan.format_of(matrix)].is_quantised:
+            return blocks(matrix).dequantize(matrix.shape[1])
+        return plan.floats(matrix).astype(np.float32, copy=False)
+
+    def rule(node: Node, rewritten: Rewritten) -> Sequence[Tensor] | None:
+        is_user = any(is_composite(node.results[0], name) for name in (LINEAR, EMBED))
+        if not (matrix := as_matrix(node.operands[1]) if is_user else None):
+            return None
+        x, _, *bias = map(rewritten, node.operands)
+        stored = apply(replace(matrix, load=partial(load, matrix)))
+        return [apply(node.primitive, x, stored, *bias)]
+
+    return rewrite(graph, rule)
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from ...export.shapes import Array, Dim, DType, TensorType, resolve
 from ...export.tensor import Tensor
 from .known import ANSWERS, centred
 from .reference import known_answer
+from .staging import Recipe
 
 _PROMPT_TOKENS = 9
 """More than a tile of the prefill kernels, and not a multiple of one."""
@@ -30,7 +31,7 @@ def forward_graph(model: LanguageModel, tokens: int, start: int = 0) -> Graph:
 
 
 def write_language_answers(
-    model: LanguageModel, plan: WeightPlan, context: int, folder: Path
+    model: LanguageModel, plan: WeightPlan, context: int, folder: Path, recipe: Recipe | None = None
 ) -> None:
     """Stores the logits of one prefill and a few decode steps, on ids from all over the table."""
     count = min(_PROMPT_TOKENS + _DECODE_STEPS, context)
@@ -38,7 +39,7 @@ def write_language_answers(
     # The ends of a vocabulary hold special tokens, whose embeddings may never have been trained.
     ids = (np.linspace(0.05, 0.9, count) * model.vocab_size).astype(np.int32)
     logits = forward_graph(model, count, prompt - 1)
-    answer = known_answer(logits, plan, ids, adjust=centred)
+    answer = known_answer(logits, plan, ids, recipe=recipe, adjust=centred)
     if not np.isfinite(answer.outputs[0]).all():
         raise SkdeployError(
             "The model gives NaN or infinite logits even in the NumPy reference, so its weights "
@@ -58,6 +59,7 @@ def write_function_answers(
     examples: Mapping[str, Sequence[Array]],
     plan: WeightPlan,
     folder: Path,
+    recipe: Recipe | None = None,
 ) -> None:
     """Each function's outputs for its example, or else for seeded inputs."""
     if unknown := sorted(examples.keys() - graphs.keys()):
@@ -68,7 +70,7 @@ def write_function_answers(
             continue
         try:
             inputs = examples[name] if name in examples else _seeded_inputs(graph)
-            answer = known_answer(graph, plan, *inputs)
+            answer = known_answer(graph, plan, *inputs, recipe=recipe)
         except (ValueError, IndexError) as error:
             raise SkdeployError(
                 f"The self test's inputs do not suit {name}{graph.signature}: {error}\n"

@@ -1,26 +1,30 @@
 """What a bundle should compute: NumPy on the very weights that the bundle stores."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
-from functools import cache, partial
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 
 import numpy as np
 
+from ...boards.compile import kernels_for
+from ...boards.profile import load_profile
+from ...boards.rounding import Rounding
 from ...export.evaluation import evaluate
-from ...export.formats import FORMATS
-from ...export.graph import Graph, Rewritten, is_composite, rewrite
+from ...export.graph import Graph, is_composite
 from ...export.ops.layers import EMBED, LINEAR
 from ...export.primitives import Parameter
-from ...export.quantize import Blocks, WeightPlan
-from ...export.quantize.blocks import round_to_blocks
+from ...export.quantize import WeightPlan
 from ...export.rewrites import WeightNames, as_built
 from ...export.shapes import Array
-from ...export.tensor import Node, Tensor, apply
+from ...export.stored import with_stored_values
 from .known import relative_error
+from .staging import Recipe
 
 FLOAT_TOLERANCE = 0.01
 """Leaves room for a GPU's coarse sin and exp. A wrong kernel's error is near 1."""
-_QUANTISED_TOLERANCE = (0.05, 0.5)
+_QUANTISED_TOLERANCE = (0.02, 0.5)
+_FEW_VALUES, _LEAST_FOR_FEW = 256, 0.05
+"""The noise of a small output is a poor measure of its kind's."""
+_COARSEST = "arm64"
 _NOISE_MARGIN = 2.5
 """Good devices were seen at up to 1.2 times the noise; a lost layer of SmolLM2 is at 4."""
 
@@ -34,21 +38,29 @@ class Answer:
 
 
 def known_answer(
-    graph: Graph, plan: WeightPlan, *inputs: Array, adjust: Callable[[Array], Array] = np.asarray
+    graph: Graph,
+    plan: WeightPlan,
+    *inputs: Array,
+    recipe: Recipe | None = None,
+    adjust: Callable[[Array], Array] = np.asarray,
 ) -> Answer:
     """Evaluate `graph` on the plan's weights, and pass each output through `adjust`.
 
     Integer kernels also round their activations, and models differ in how much that disturbs
-    them. So the tolerance comes from a second run that rounds activations in the same way.
+    them. So the tolerance comes from a second run that rounds as the recipe's kernels do, or
+    without one as the coarsest do. That run is no better an answer: boards/probe.py says why.
     """
-    rounded = _with_rounded_weights(as_built(WeightNames().made_distinct(graph)), plan)
+    rounded = with_stored_values(as_built(WeightNames().made_distinct(graph)), plan)
     outputs = list(map(adjust, evaluate(rounded, *inputs)))
-    if not plan.is_quantised:
+    profile = recipe.profile if recipe else load_profile(_COARSEST)
+    kernels = None if recipe and not recipe.kernels else kernels_for(profile, plan)
+    if not (plan.is_quantised and kernels):
         return Answer(outputs, FLOAT_TOLERANCE)
-    noisy = map(adjust, evaluate(rounded, *inputs, observer=partial(_linear_on_int8, plan)))
+    noisy = map(adjust, Rounding(plan, kernels).evaluate(rounded, *inputs))
     pairs = [(a, b) for a, b in zip(outputs, noisy, strict=True) if a.dtype.kind == "f"]
     noise = max((relative_error(*pair) for pair in pairs), default=0.0)
-    return Answer(outputs, float(np.clip(_NOISE_MARGIN * noise, *_QUANTISED_TOLERANCE)))
+    least = _LEAST_FOR_FEW if any(a.size < _FEW_VALUES for a, _ in pairs) else 0
+    return Answer(outputs, max(least, float(np.clip(_NOISE_MARGIN * noise, *_QUANTISED_TOLERANCE))))
 
 
 def matrices_of(graphs: Iterable[Graph]) -> dict[str, Parameter]:
@@ -56,37 +68,3 @@ def matrices_of(graphs: Iterable[Graph]) -> dict[str, Parameter]:
     nodes = (node for graph in graphs for node in graph.nodes)
     users = (n for n in nodes if any(is_composite(n.results[0], op) for op in (LINEAR, EMBED)))
     return {weight.name: weight for node in users if (weight := node.operands[1].parameter)}
-
-
-def _with_rounded_weights(graph: Graph, plan: WeightPlan) -> Graph:
-    matrices = matrices_of([graph])
-
-    @cache
-    def blocks(name: str) -> Blocks:
-        return plan.blocks(matrices[name])
-
-    def load(name: str) -> Array:
-        weight = matrices[name]
-        if FORMATS[plan.format_of(weight)].is_quantised:
-            return blocks(name).dequantize(weight.shape[1])
-        return plan.floats(weight).astype(np.float32, copy=False)
-
-    def rule(node: Node, rewritten: Rewritten) -> list[Tensor] | None:
-        weight = node.primitive
-        if isinstance(weight, Parameter) and weight.name in matrices:
-            return [apply(replace(weight, load=partial(load, weight.name)))]
-        return None
-
-    return rewrite(graph, rule)
-
-
-def _linear_on_int8(plan: WeightPlan, node: Node, operands: Sequence[Array]) -> Array | None:
-    matrix = node.operands[1].parameter if is_composite(node.results[0], LINEAR) else None
-    # A plan keeps a matrix in floats where rounding would hurt most, so that would dominate.
-    if matrix is None or not FORMATS[plan.format_of(matrix)].is_quantised:
-        return None
-    x, weight, *bias = operands
-    width = x.shape[-1]
-    rounded = round_to_blocks(x.reshape(-1, width), "q8").dequantize(width).reshape(x.shape)
-    result: Array = rounded @ weight.T + sum(bias)
-    return result

@@ -1,5 +1,6 @@
 """The known-answer test: a wrong driver or CPU prints wrong tokens and exits 0."""
 
+import re
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -12,9 +13,15 @@ from ...export.errors import SkdeployError
 from ..bundles.bundle import SHORTLIST, Bundle
 from ..bundles.known import ANSWERS, Array, centred, relative_error
 from .deployment import Deployment
+from .failures import RunnerError
 from .listener import Listener
+from .runtime import Effort
 from .session import Session, run_request, tokens_and_logits
 
+PROBE_TOLERANCE = 0.002
+"""Leaves room for a GPU's coarse exp. Truncating where a kernel should round is past it."""
+
+_PROBE, _PROBE_SESSION = "probe", 2**32 - 1
 _WORST_MEDIAN_RANK = 1
 _TEXT_ANSWERS = "answers.table"
 
@@ -39,7 +46,11 @@ def self_test(deployment: Deployment, asked: Callable[[], str] | None = None) ->
     `asked` is from `ask_about_text`, if that has shared an earlier round trip.
     """
     text_differences = asked or ask_about_text(deployment)
-    _TESTS[deployment.bundle.manifest.kind](deployment)
+    with ThreadPoolExecutor(1) as beside:  # So that both share a round trip.
+        probed = beside.submit(_probe, deployment) if deployment.is_resident else None
+        _TESTS[deployment.bundle.manifest.kind](deployment)
+    if finding := probed.result() if probed else _probe(deployment):
+        raise _failure(deployment, finding)
     if differences := text_differences().strip():
         raise SelfTestError(
             f"{deployment.transport.name} failed the self test, and would read text wrongly.\n"
@@ -65,8 +76,33 @@ def check_answer(deployment: Deployment, expected: Array, actual: Array, toleran
     error = relative_error(expected, actual)
     if error > tolerance:
         raise _failure(
-            deployment, f"its results are off by {error:.0%}, where {tolerance:.0%} is allowed"
+            deployment, f"its results are off by {error:.1%}, where {tolerance:.1%} is allowed"
         )
+
+
+def probe_errors(deployment: Deployment) -> list[float]:
+    """Returns the error of each kernel in the module's probe, which boards/probe.py explains."""
+    actual, expected, sizes = deployment.call(_PROBE, [])
+    ends = np.cumsum(sizes)[:-1]
+    return [*map(relative_error, np.split(expected, ends), np.split(actual, ends))]
+
+
+def _probe(deployment: Deployment) -> str | None:
+    """Returns what is wrong with the quantised kernels, if anything is."""
+    manifest = deployment.bundle.manifest
+    if manifest.kind == "function" or _PROBE not in manifest.entries:
+        return None
+    if not deployment.is_resident:
+        error = max(probe_errors(deployment))
+        finding = f"a kernel is off by {error:.1%}, where {PROBE_TOLERANCE:.1%} is allowed"
+        return finding if error > PROBE_TOLERANCE else None
+    try:
+        list(deployment.runtime().run(_PROBE_SESSION, Request([], 0), None, None, Effort()))
+    except RunnerError as error:
+        if found := re.search("a kernel is off by .* is allowed", str(error)):
+            return found[0]
+        raise
+    return None
 
 
 def checked_logits(

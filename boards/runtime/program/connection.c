@@ -9,9 +9,12 @@
 #include <unistd.h>
 
 #include "engine/model.h"  // only to tell the handler of faults which kernel runs
+#include "program/probe.h"
 #include "program/program.h"
 
 enum { PROTOCOL_VERSION = 1, MOST_SESSIONS = 4096, LARGEST_MESSAGE = 64 << 20 };
+// A request in this session runs the module's probe, whatever it asks for.
+#define PROBE_SESSION UINT32_MAX
 enum { START = 1, CANCEL, CLOSE };
 enum { READY = 1, TOKEN, END, FAILED };
 
@@ -161,10 +164,25 @@ static skd_request read_request(Connection *connection, const Start *given, Byte
   return request;
 }
 
+static void answer_probe(Connection *connection, Header header) {
+  skd_error error = {.size = sizeof error};
+  skd_status status = probe_kernels(connection->model, &error);
+  int32_t words[] = {0, 0};
+  if (status == SKD_OK)
+    send_message(connection, (Header){END, header.session, header.request, 0}, BYTES_OF(words),
+                 (Bytes){0});
+  else
+    send_failure(connection, header.session, header.request, status, error.message);
+}
+
 static void start(Connection *connection, Header header) {
   Bytes body = {connection->body.items, header.size};
   const Start *given = take_bytes(connection, &body, sizeof *given);
   skd_request request = read_request(connection, given, body);
+  if (header.session == PROBE_SESSION) {
+    answer_probe(connection, header);
+    return;
+  }
   Slot *slot;
   skd_error error = {.size = sizeof error};
   skd_status status = open_slot(connection, header.session, &slot, &error);

@@ -6,6 +6,7 @@
 
 #include "engine/model.h"
 #include "program/npz.h"
+#include "program/probe.h"
 
 #define WRONG "this board failed the self test, and would give wrong results: "
 
@@ -147,4 +148,7 @@ void test_known_answer(Trap *trap, Arena *arena, skd_model *model, Bytes answers
     compare_step(&test, step, &event);
   }
   judge(&test, steps, tolerance);
+  skd_status status = probe_kernels(model, &test.error);
+  if (status == SKD_DEVICE_FAILED) fail(trap, status, WRONG "%s", test.error.message);
+  require(&test, status);
 }

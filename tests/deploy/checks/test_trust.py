@@ -71,7 +71,7 @@ def test_the_known_answer_is_the_references():
 
 
 def test_wrong_logits_stop_a_run_and_fail_verify(miscomputing, tmp_path):
-    with pytest.raises(SelfTestError, match=r"local failed the self test.*off by \d+%"):
+    with pytest.raises(SelfTestError, match=r"local failed the self test.*off by [\d.]+%"):
         connect(miscomputing)
     result = skdeploy("verify", "--bundle", miscomputing, "--json", cwd=tmp_path, status=1)
     report = json.loads(result.stdout)
