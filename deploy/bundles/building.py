@@ -2,6 +2,7 @@
 
 import hashlib
 import shutil
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -14,6 +15,7 @@ from ... import boards, deploy, export
 from ...boards.compile import compile_graphs, compile_language_model
 from ...boards.profile import HOST, Profile, load_profile
 from ...boards.target import check_target
+from ...export.arguments import checked
 from ...export.checkpoint import Checkpoint
 from ...export.checkpoint.files import TOKENIZER
 from ...export.errors import SkdeployError
@@ -31,7 +33,7 @@ from .answers import forward_graph, write_function_answers, write_language_answe
 from .bundle import DEFAULT_BUNDLE, DEFAULT_MODEL, VOCABULARY, Bundle, Weights, read_manifest
 from .fit import SHORTEST_CONTEXT, check_bundle_fits, check_graphs_fit
 from .planning import plan_details, plan_language_model
-from .staging import Contents, Recipe, describe, staged
+from .staging import NO_KERNEL, Contents, Recipe, describe, staged
 from .text_tables import prepare_checker, write_language_tables
 
 Board = str | Path | Profile
@@ -40,6 +42,7 @@ REUSED = "Nothing has changed since the last build"
 _ANSWERING = "Computing the self test's answers"
 
 
+@checked
 def build(
     model: str | Path = DEFAULT_MODEL,
     board: Board = HOST,
@@ -91,6 +94,7 @@ def build(
     return _write(output, recipe, assemble, **origin, build_key=key)
 
 
+@checked
 def build_language_model(
     model: LanguageModel,
     board: Board = HOST,
@@ -119,9 +123,10 @@ def build_language_model(
             prepare_checker()
         return _assemble_language(model, WeightPlan(weights), stop_ids, recipe, folder, progress)
 
-    return _write(output, recipe, assemble, model=name)
+    return _warn_of_gaps(_write(output, recipe, assemble, model=name))
 
 
+@checked
 def build_functions(
     graphs: Mapping[str, Graph],
     board: Board = HOST,
@@ -146,7 +151,7 @@ def build_functions(
         check_graphs_fit(list(graphs.values()), recipe)
         plan = WeightPlan(weights)
         progress(_ANSWERING, 0, 0)
-        write_function_answers(graphs, examples or {}, plan, folder)
+        write_function_answers(graphs, examples or {}, plan, folder, recipe)
         compiled = compile_graphs(
             graphs,
             plan,
@@ -159,7 +164,7 @@ def build_functions(
         inputs = {name: [x.type.describe() for x in g.inputs] for name, g in graphs.items()}
         return Contents(kind="function", compiled=compiled, details={"inputs": inputs})
 
-    return _write(output, recipe, assemble, model=name)
+    return _warn_of_gaps(_write(output, recipe, assemble, model=name))
 
 
 def _recipe(
@@ -185,6 +190,13 @@ def _write(
         check_bundle_fits(manifest)
         manifest.write(folder)
     return Bundle(destination, read_manifest(destination))
+
+
+def _warn_of_gaps(bundle: Bundle) -> Bundle:
+    """Warns of each large operation without a kernel, at the line that asked for the build."""
+    for sentence in bundle.manifest.details.get(NO_KERNEL, ()):
+        warnings.warn(sentence, stacklevel=4)  # `checked` is one of the frames.
+    return bundle
 
 
 def _assemble_checkpoint(
@@ -247,7 +259,7 @@ def _assemble_language(
         texts = token_bytes(Tokenizer(folder), model.vocab_size, stop_ids)
         (folder / VOCABULARY).write_bytes(pack_vocabulary(texts))
     progress(_ANSWERING, 0, 0)
-    write_language_answers(model, plan, compiled.max_positions, folder)
+    write_language_answers(model, plan, compiled.max_positions, folder, recipe)
     details = plan_details(plan) | write_language_tables(folder, model.vocab_size)
     return Contents(
         kind="language",

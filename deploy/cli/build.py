@@ -101,6 +101,7 @@ def _build(settings: Settings) -> Bundle:
 
     from ...boards.checks import megabytes
     from ..bundles.building import build
+    from ..bundles.staging import NO_KERNEL
     from ..bundles.text_tables import REFUSED, UNCHECKED
     from ..device.runners import compiling_runtime
 
@@ -135,6 +136,8 @@ def _build(settings: Settings) -> Bundle:
             f"The context is {manifest.max_positions:,} of the model's {own_limit:,} positions: "
             f"the longest that {manifest.profile.name} can bind."
         )
+    for warning in manifest.details.get(NO_KERNEL, ()):
+        note(f"warning: {warning}")
     for part, reason in manifest.details.get(REFUSED, {}).items():
         note(
             f"warning: `skd` will refuse what needs this model's {part}: {reason}\n"

@@ -2,6 +2,7 @@
 
 import math
 import random
+import re
 from functools import partial
 
 import numpy as np
@@ -10,9 +11,11 @@ import pytest
 from skdeploy.boards.compile import compile_graphs, compile_module, new_module
 from skdeploy.boards.gaps import large_operations
 from skdeploy.boards.kernels.builder import Var, loop
+from skdeploy.boards.kernels.cpu.attention import LARGEST_HEAD
 from skdeploy.boards.kernels.values import INDEX
 from skdeploy.boards.profile import load_profile
 from skdeploy.deploy import build_functions, connect
+from skdeploy.deploy.bundles.building import REUSED
 from skdeploy.export import Dim, DType, TensorType, composite, evaluate, ops, trace, weight
 from skdeploy.export.checkpoint import Checkpoint
 from skdeploy.export.entries import language_entries
@@ -24,6 +27,7 @@ from skdeploy.export.rewrites import WeightNames, as_built
 from skdeploy.export.shapes import resolve
 from skdeploy.export.stored import store_matrices
 from tests.support import checkpoints
+from tests.support.command import skdeploy
 from tests.support.runners import run_module
 
 BATCH, TIME = Dim("batch"), Dim("time")
@@ -152,3 +156,19 @@ def test_large_operations_without_a_kernel_are_named():
     assert "[time, 512] and [512, 511] has no kernel" in warning and "reads large" in warning
     [warning] = named(lambda x: ops.attention(x, x, x, head_dim=1024), [TIME, 1024])
     assert warning.startswith("skdeploy.attention of [time, 1024]")
+
+
+def test_build_functions_warns_of_them_at_the_callers_line(tmp_path):
+    graph = trace(lambda x: x @ x, TensorType([64, 64]))
+    with pytest.warns(UserWarning, match=r"\[64, 64\] and \[64, 64\] has no kernel") as caught:
+        build_functions({"square": graph}, output=tmp_path / "bundle")
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_the_command_names_them_even_when_it_reuses_the_bundle(tmp_path):
+    sizes = {"num_hidden_layers": 1, "head_dim": 2 * LARGEST_HEAD}
+    model = checkpoints.write(tmp_path / "model", **sizes)
+    first, again = (skdeploy("build", model, "--weights=f32", cwd=tmp_path) for _ in range(2))
+    assert REUSED in again.stderr
+    for result in (first, again):
+        assert re.search("warning: skainet.sdpa of .* has no kernel", result.stderr)
