@@ -28,6 +28,7 @@ from skdeploy.deploy.transport.emulator import find_lavapipe
 from skdeploy.export.errors import SkdeployError
 from tests.support.bundles import copy_of, tiny_bundle
 from tests.support.command import SKDEPLOY, interruptible, skdeploy
+from tests.support.mishaps import Trial
 from tests.support.needs import need
 from tests.support.proxy import Proxy
 from tests.support.servers import wait_until
@@ -43,31 +44,20 @@ from tests.support.shipping import (
 LONG = Request([1, 5, 6], 2000, ignore_stops=True)
 
 
-def test_the_link_cut_at_20_points_of_a_push(board, old, new, tmp_path):
-    root, before = board.home / "skdeploy", tmp_path / "before"
-    push(old, board.device)
-    shutil.copytree(root, before)
-    seeded, survivors = random.Random(type(board).__name__), []
-    with Proxy(board) as proxy:
-        push(new, proxy.device)
-        whole = dict(proxy.carried)
-        for point in range(20):
-            shutil.rmtree(root)
-            shutil.copytree(before, root)
-            # Bytes up are mostly the files; bytes down are spread over the other steps.
-            direction = ("up", "down")[point % 2]
-            share = (point + seeded.random()) / 20 * 0.9
-            proxy.fail_after(**{direction: int(share * whole[direction])})
-            with pytest.raises(LinkError, match="Lost the link"):
-                push(new, proxy.device)
-            board.wait_until_idle()
-            live = json.loads((root / "skdeploy.json").read_text())["releases"]["language"][0]
-            survivors.append({old.id: old, new.id: new}[live["id"]])
-            assert_runs(survivors[-1], board.device)
-    # Only a cut after the switch, in the last steps, may leave the new release live.
-    assert survivors[:18] == [old] * 18
-    push(new, board.device)
-    assert not [*root.rglob("*.part"), *root.glob("claims/*")]
+@pytest.mark.parametrize(
+    ("kind", "server"),
+    [("cut", "openssh"), ("cut", "dropbear"), ("full disk", "dropbear"), ("sync", "openssh")],
+)
+def test_pushes_that_meet_a_fault_at_a_random_point(new_board, old, new, tmp_path, kind, server):
+    """benchmarks/pushes.py makes 1,000 of them."""
+    board = new_board(server)
+    with Trial(board, kind, [old, new], tmp_path, seed=server) as trial:
+        verdicts = list(trial.verdicts(8))
+    assert not [x for x in verdicts if x.is_lost or x.is_misreported or not x.is_explained]
+    assert any(verdict.report == "old" for verdict in verdicts)
+    if kind == "cut":
+        push(new, board.device)
+        assert not [*board.home.rglob("*.part"), *board.home.glob("skdeploy/claims/*")]
 
 
 @pytest.mark.parametrize("damage", [None, flip_byte])

@@ -9,7 +9,7 @@ from skdeploy.deploy.transport import LinkError
 from skdeploy.export.errors import SkdeployError
 from tests.support.bundles import copy_of
 from tests.support.command import skdeploy
-from tests.support.shipping import assert_runs
+from tests.support.shipping import assert_runs, stored
 
 
 @pytest.fixture
@@ -32,7 +32,8 @@ def failing_on(pattern, cause="Input/output error"):
 
 def test_a_sync_that_fails_is_reported_with_what_is_live(dash, old, new):
     push(old, dash.device)
-    for pattern, words in [("*.vmfb.part", "save model"), ("./skdeploy.json.part", "unchanged")]:
+    failures = {"*.vmfb.part": "save model", "files": "unchanged", "./*.json.part": "unchanged"}
+    for pattern, words in failures.items():
         replace_program(dash, "sync", failing_on(pattern))
         with pytest.raises(SkdeployError, match=words):
             push(new, dash.device)
@@ -95,3 +96,17 @@ def test_a_rebuilt_bundles_tokenizer_never_meets_the_live_model(busybox, old, ne
 def test_a_remote_folder_that_is_not_used_is_named(client, old):
     pushed = skdeploy("push", "--bundle", old.folder, "--device=local", "--remote-dir=models")
     assert "--remote-dir is not used" in pushed.stderr
+
+
+def test_a_file_that_cannot_be_pruned_is_reported_and_tried_again(dash, old, new, tmp_path):
+    for bundle in (old, new):
+        push(bundle, dash.device)
+    # It refuses the module, and goes on to its other arguments.
+    replace_program(
+        dash, "rm", 'case $2 in *.vmfb) shift 2; /bin/rm -f "$@"; exit 1; esac; /bin/rm "$@"'
+    )
+    third = copy_of(new, tmp_path / "third", model="third")
+    assert "not-pruned" in [warning.code for warning in push(third, dash.device).warnings]
+    dash.profile.write_text("")
+    push(third, dash.device)
+    assert not stored(dash.home / "skdeploy", old).exists()
