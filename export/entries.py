@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from .arguments import checked
 from .graph import trace
 from .language import GrowingCache, LanguageModel, recurrent_layers
 from .models import load_model
@@ -51,6 +52,7 @@ def language_entries(model: LanguageModel) -> dict[str, Entry]:
     }
 
 
+@checked
 def export_model(
     model: str | Path,
     output: str | Path,
