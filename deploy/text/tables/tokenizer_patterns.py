@@ -80,9 +80,9 @@ class _Parser:
         if self.take(r"\(\?!"):
             return self.closed(NotBefore(self.characters()))
         if not _LIGATURES.search(self.rest.partition(")")[0].lower()) and (
-            caseless := self.take(r"\(\?i:([A-Za-z'|]+)\)")
+            caseless := self.take(r"\(\?i:((?:\[[A-Za-z]+\]\|)?[A-Za-z'|]+)\)")
         ):
-            words = caseless[1].lower().split("|")
+            words = [re.findall(r"\[\w+\]|.", word) for word in caseless[1].lower().split("|")]
             return self.maybe_optional(Group([list(map(_either_case, word)) for word in words]))
         if self.take(r"\((\?:|(?![?*]))"):
             return self.maybe_optional(self.closed(self.group()))
@@ -138,8 +138,9 @@ class _Parser:
         raise self.refusal()
 
 
-def _either_case(letter: str) -> Item:
-    return Repeat(set_of(letter + letter.upper() + _FOLDED.get(letter, "")))
+def _either_case(letter_or_class: str) -> Item:
+    letters = letter_or_class.strip("[]")
+    return Repeat(set_of("".join(x + x.upper() + _FOLDED.get(x, "") for x in letters)))
 
 
 def _can_be_empty(item: Item) -> bool:

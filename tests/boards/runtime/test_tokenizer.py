@@ -179,6 +179,7 @@ VARIANTS = {
     "normalised added tokens": lambda: with_awkward_tokens(
         with_parts(sentence_pieces(), normalizer=normalizers.Sequence(_NFC_THEN_SPACES))
     ),
+    "lfm2's contractions": lambda: cut_by(r"'(?i:[sdmt]|ll|ve|re)|\p{L}+|\s"),
     "metaspace first": lambda: metaspace("first", False),
     "metaspace always": lambda: metaspace("always", True),
     "metaspace never": lambda: metaspace("never", True),
