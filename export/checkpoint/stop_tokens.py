@@ -43,7 +43,10 @@ def _turn_ends(files: TextFiles) -> list[str]:
 
 
 def _declared_ids(path: Path) -> set[int]:
-    declared = read_optional_json(path).get("eos_token_id")
+    settings = read_optional_json(path)
+    declared = settings.get("eos_token_id")
+    if declared is None and isinstance(text := settings.get("text_config"), dict):
+        declared = text.get("eos_token_id")
     ids = [] if declared is None else declared if isinstance(declared, list) else [declared]
     if not all(type(token) is int for token in ids):
         raise SkdeployError(
