@@ -169,8 +169,8 @@ def test_tool_calls_as_json_and_as_lines(run):
         ([], b"caf\xe9", 1, "not UTF-8"),
         (["--raw"], b"x" * 40_000, 1, f"40001 tokens, but the model's limit is {SCRIPTED_LIMIT}"),
         (["1", "--raw", "--system", "x"], b"", 2, "--raw cannot be combined with --system"),
-        (["--audio", "a.wav", "--audio", "b.wav"], b"", 2, "--audio takes one file"),
-        (["1", "--audio", "a.wav"], b"", 2, "--audio cannot be combined with a prompt"),
+        (["--audio", "a", "--audio", "b", "--format", "srt"], b"", 2, "srt takes one --audio"),
+        (["--audio", "a.wav", "b.wav"], b"", 2, "'b.wav' names a file"),
     ],
     ids=["empty", "latin-1", "too long", "raw system", "two recordings", "audio prompt"],
 )
