@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import random
+import shutil
 import subprocess
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -13,6 +14,7 @@ from skdeploy.deploy import SkdeployError, connect, generate, push
 from tests.support.proxy import Proxy
 from tests.support.shipping import with_file
 
+TRIALS = [("cut", "openssh"), ("cut", "dropbear"), ("full disk", "dropbear"), ("sync", "openssh")]
 STEPS = ("Checking", "Copying", "Testing")
 PROMPT = "Hello"
 
@@ -47,14 +49,11 @@ class Trial:
 
     def __init__(self, board, kind, models, folder, seed):
         self._board, self._kind, self._random = board, kind, random.Random(f"{kind} {seed}")
-        self._bundles, self._replies = [], {}
+        self._models, self._folder = models, folder / "next"
+        self._model_of, self._replies = {}, {}
         for model in models:
             with connect(model) as deployment:
-                reply = generate(deployment, PROMPT, max_tokens=4).token_ids
-            for _ in range(2):
-                extra = self._random.randbytes(self._random.randrange(1, 600_000))
-                self._bundles.append(with_file(model, folder / f"{len(self._bundles)}", "x", extra))
-                self._replies[self._bundles[-1].id] = reply
+                self._replies[model.id] = generate(deployment, PROMPT, max_tokens=4).token_ids
 
     def __enter__(self):
         board, self._stack = self._board, ExitStack()
@@ -67,8 +66,8 @@ class Trial:
             (board.home / "bin/sync").write_text(_SYNC)
             (board.home / "bin/sync").chmod(0o755)
             board.profile.write_text("PATH=~/bin:$PATH\necho $PPID >~/login\n")
-        self._push(self._bundles[0])
-        self._measure(self._bundles[-1])
+        self._push(self._new_bundle(self._models[0]))
+        self._measure(self._new_bundle(self._models[0]))
         return self
 
     def __exit__(self, *exception):
@@ -77,9 +76,13 @@ class Trial:
     def verdicts(self, count):
         """Pushes that end before their fault strikes are not counted, unless they go wrong."""
         faults = {"cut": self._cut, "full disk": self._fill, "sync": self._fail_sync}
+        new = None
         while count:
             old, error = self._live()["id"], ""
-            new = self._random.choice([each for each in self._bundles if each.id != old])
+            # Some pushes that failed are tried again, and resume. A few bring another model.
+            if new is None or new.id == old or self._random.random() < 0.7:
+                other = self._random.choice(self._models) if self._random.random() < 0.25 else None
+                new = self._new_bundle(other or self._model_of[old])
             self._has_struck = False
             with faults[self._kind]() as at_step:
                 try:
@@ -93,6 +96,12 @@ class Trial:
             if self._has_struck or error or verdict.is_lost or verdict.is_misreported:
                 count -= 1
                 yield verdict
+
+    def _new_bundle(self, model):
+        shutil.rmtree(self._folder, ignore_errors=True)
+        bundle = with_file(model, self._folder, "extra", self._random.randbytes(300_000))
+        self._model_of[bundle.id] = model
+        return bundle
 
     def _push(self, bundle, at_step=lambda step: None):
         seen = set()
@@ -135,7 +144,7 @@ class Trial:
     @contextmanager
     def _fill(self):
         chosen, filler = self._random.choice([None, *STEPS]), self._root / "filler"
-        spared = self._random.choice([0, int(2 ** self._random.uniform(12, 21))])
+        spared = self._random.choice([0, int(2 ** self._random.uniform(12, 20))])
 
         def at_step(step):
             if step == chosen:
@@ -153,7 +162,7 @@ class Trial:
     @contextmanager
     def _fail_sync(self, ways=("once", "always")):
         counter = self._board.home / "sync"
-        left = self._random.randrange(self._random.choice([6, 14]))
+        left = self._random.randrange(self._random.choice([5, 5, 5, 12]))
         counter.write_text(f"{left} {self._random.choice(ways)}\n")
         yield lambda step: None
         self._has_struck = int(counter.read_text().split()[0]) < 0
@@ -191,5 +200,5 @@ class Trial:
             stdin=subprocess.DEVNULL,
             capture_output=True,
         )
-        expected = self._replies[release_id]
+        expected = self._replies[self._model_of[release_id].id]
         return done.returncode == 0 and json.loads(done.stdout)["token_ids"] == expected

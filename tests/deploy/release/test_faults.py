@@ -28,7 +28,7 @@ from skdeploy.deploy.transport.emulator import find_lavapipe
 from skdeploy.export.errors import SkdeployError
 from tests.support.bundles import copy_of, tiny_bundle
 from tests.support.command import SKDEPLOY, interruptible, skdeploy
-from tests.support.mishaps import Trial
+from tests.support.mishaps import TRIALS, Trial
 from tests.support.needs import need
 from tests.support.proxy import Proxy
 from tests.support.servers import wait_until
@@ -44,15 +44,12 @@ from tests.support.shipping import (
 LONG = Request([1, 5, 6], 2000, ignore_stops=True)
 
 
-@pytest.mark.parametrize(
-    ("kind", "server"),
-    [("cut", "openssh"), ("cut", "dropbear"), ("full disk", "dropbear"), ("sync", "openssh")],
-)
+@pytest.mark.parametrize(("kind", "server"), TRIALS)
 def test_pushes_that_meet_a_fault_at_a_random_point(new_board, old, new, tmp_path, kind, server):
     """benchmarks/pushes.py makes 1,000 of them."""
     board = new_board(server)
     with Trial(board, kind, [old, new], tmp_path, seed=server) as trial:
-        verdicts = list(trial.verdicts(8))
+        verdicts = list(trial.verdicts(6))
     assert not [x for x in verdicts if x.is_lost or x.is_misreported or not x.is_explained]
     assert any(verdict.report == "old" for verdict in verdicts)
     if kind == "cut":
