@@ -22,7 +22,8 @@ from ...export.errors import SkdeployError
 from ...export.speech_usage import SAMPLE_RATE
 from ..transport.base import Closing
 from .channels import mixed
-from .pcm import LONGEST_END_TAG, Pipe, Samples, sniff, wav_layout
+from .containers import REPAIR, Container
+from .pcm import Pipe, Samples, sniff, wav_layout
 
 Audio = str | Path | IO[bytes] | NDArray[np.floating] | Iterable[NDArray[np.floating]]
 """A file; a binary stream; 16 kHz mono samples from -1 to 1; or such blocks as they are heard."""
@@ -31,7 +32,6 @@ _BLOCK_FRAMES = 1 << 14
 _RATES = range(1000, 768_001)
 _MOST_WAITING_SAMPLES = 60 * SAMPLE_RATE
 _CONVERT = "WAV, FLAC, OGG and MP3 can be read. Convert others with `ffmpeg -i INPUT output.wav`."
-_REPAIR = "Repair it with `ffmpeg -i INPUT output.wav`."
 
 
 class Source(Closing):
@@ -164,7 +164,7 @@ def _read_stream(pipe: Pipe, name: str, warnings: list[str]) -> Iterator[Samples
     with tempfile.TemporaryFile() as file:
         shutil.copyfileobj(pipe, file)
         file.seek(0)
-        yield from _read_file(file, name)
+        yield from _read_file(file, name, warnings)
 
 
 def _read_stored(file: IO[bytes], name: str, warnings: list[str]) -> Iterator[Samples]:
@@ -172,7 +172,7 @@ def _read_stored(file: IO[bytes], name: str, warnings: list[str]) -> Iterator[Sa
     if layout := wav_layout(pipe := Pipe(file)):
         return _converted(layout.blocks(pipe, name, warnings), layout.rate, name)
     file.seek(0)
-    return _read_file(file, name)
+    return _read_file(file, name, warnings)
 
 
 class _Sound(soundfile.SoundFile):  # type: ignore[misc]
@@ -181,7 +181,7 @@ class _Sound(soundfile.SoundFile):  # type: ignore[misc]
         return False
 
 
-def _read_file(file: IO[bytes], name: str) -> Iterator[Samples]:
+def _read_file(file: IO[bytes], name: str, warnings: list[str]) -> Iterator[Samples]:
     try:
         sound = _Sound(file.fileno(), closefd=False)
     except soundfile.LibsndfileError as error:
@@ -189,27 +189,25 @@ def _read_file(file: IO[bytes], name: str) -> Iterator[Samples]:
             f"{name} is not audio in a known format: {error.error_string} {_CONVERT}"
         ) from error
     with sound:
-        yield from _converted(_file_blocks(sound, name), sound.samplerate, name)
-        unread = os.fstat(file.fileno()).st_size - os.lseek(file.fileno(), 0, os.SEEK_CUR)
-        if sound.format in ("MP3", "OGG") and unread > LONGEST_END_TAG:
-            raise SkdeployError(
-                f"{name} goes on past the {sound.frames / sound.samplerate:.1f} s that its header "
-                f"gives: it is several files joined, or was written to a pipe. {_REPAIR}"
-            )
+        blocks = _file_blocks(sound, Container(file, name), warnings)
+        yield from _converted(blocks, sound.samplerate, name)
 
 
-def _file_blocks(sound: soundfile.SoundFile, name: str) -> Iterator[Samples]:
+def _file_blocks(
+    sound: soundfile.SoundFile, container: Container, warnings: list[str]
+) -> Iterator[Samples]:
     """Reads to the end of the data: an MP3's or a streamed file's stated length may be wrong."""
-    frames = 0
+    frames, rate = 0, sound.samplerate
     try:
         while len(block := sound.read(_BLOCK_FRAMES, "float32", always_2d=True)):
             frames += len(block)
             yield block
     except soundfile.LibsndfileError as error:
         raise SkdeployError(
-            f"{name} is damaged after {frames / sound.samplerate:.1f} s: {error.error_string} "
-            + _REPAIR
+            f"{container.name} is damaged after {frames / rate:.1f} s: {error.error_string} "
+            + REPAIR
         ) from error
+    warnings += container.check(sound.format, frames / rate, sound.frames / rate)
 
 
 def _converted(blocks: Iterable[Samples], rate: int, name: str) -> Iterator[Samples]:

@@ -3,6 +3,7 @@
 import io
 import os
 import re
+import select
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -21,7 +22,7 @@ _READ_BYTES = 1 << 16
 _SNIFFED_BYTES = 1 << 11
 _LONGEST_HEADER = 1 << 20
 # Recorders cannot go back in a pipe to write the length, so they claim none, or about 2 GiB.
-_TRUSTED_LENGTHS = range(1, 0x7F00_0000)
+TRUSTED_LENGTHS = range(1, 0x7F00_0000)
 LONGEST_END_TAG = 1 << 12
 """More bytes than this after a recording's stated end are taken for lost audio."""
 _WAV = re.compile(rb"(?:RIFF|RF64)....WAVE", re.DOTALL)
@@ -29,7 +30,7 @@ _WAV_BYTES = 12
 _UNFINISHED_WAV = re.compile(
     rb"(?:R|RIF?|RF6?|(?:RIFF|RF64)(?:.{0,4}|....(?:W|WA|WAV)))\Z", re.DOTALL
 )
-_CHUNK = re.compile(rb"(?!RIFF|RF64)\w[\w ]{3}(....)", re.DOTALL)
+_CHUNK = re.compile(rb"(\w[\w ]{3})(....)", re.DOTALL)
 _SAMPLE_BYTES = {
     **{"PCM_U8": 1, "ULAW": 1, "ALAW": 1, "PCM_16": 2},
     **{"PCM_24": 3, "PCM_32": 4, "FLOAT": 4, "DOUBLE": 8},
@@ -47,14 +48,13 @@ class Pipe:
 
     def __init__(self, stream: IO[bytes], *, live: bool = False) -> None:
         self._ahead = b""
-        self._read: Callable[[int], bytes] = getattr(stream, "read1", stream.read)
-        # A thread that waits in stdin's buffered reader would abort Python's exit.
-        if live and isinstance(raw := getattr(stream, "raw", stream), io.FileIO):
-            self._read = partial(os.read, raw.fileno())
+        self._read_stream: Callable[[int], bytes | None] = getattr(stream, "read1", stream.read)
+        raw = getattr(stream, "raw", stream)
+        self._file = raw.fileno() if live and isinstance(raw, io.FileIO) else None
 
     def peek(self, count: int) -> bytes:
         """The next `count` bytes; fewer only at the end."""
-        while len(self._ahead) < count and (more := self._read(_READ_BYTES)):
+        while len(self._ahead) < count and (more := self._receive()):
             self._ahead += more
         return self._ahead[:count]
 
@@ -71,6 +71,19 @@ class Pipe:
         last = max(len(self._ahead) - _WAV_BYTES, 1)
         found = _WAV.search(self._ahead) or _UNFINISHED_WAV.search(self._ahead, last)
         return self.read(found.start() if found else len(self._ahead))
+
+    def _receive(self) -> bytes:
+        if self._file is not None:
+            # A thread that waits in stdin's buffered reader would abort Python's exit.
+            waiting = select.poll()
+            waiting.register(self._file, select.POLLIN)
+            waiting.poll()
+        data = self._read_stream(_READ_BYTES)
+        if data is None:
+            raise SkdeployError("The audio stream does not wait for audio. Make it a blocking one.")
+        if self._file is not None and len(data) < _READ_BYTES:  # Its buffer is now empty.
+            self._read_stream = partial(os.read, self._file)
+        return data
 
 
 @dataclass(frozen=True)
@@ -134,7 +147,9 @@ def _holds_more_sound(pipe: Pipe, *, padding: int) -> bool:
     """Whether more than chunks and tags follow a WAV's data."""
     pipe.read(padding if pipe.peek(1) == b"\0" else 0)
     while chunk := _CHUNK.match(pipe.peek(8)):
-        size = int.from_bytes(chunk[1], "little")
+        if chunk[1] in (b"RIFF", b"RF64", b"data"):
+            return True
+        size = int.from_bytes(chunk[2], "little")
         left = 8 + size + size % 2
         while left and (skipped := len(pipe.read(left))):
             left -= skipped
@@ -169,7 +184,7 @@ def wav_layout(pipe: Pipe) -> Layout | None:
             if sound is None or sound.subtype not in _SAMPLE_BYTES:
                 return None
             pipe.read(end)
-            length = size if size in _TRUSTED_LENGTHS else None
+            length = size if size in TRUSTED_LENGTHS else None
             if size == 0xFFFF_FFFF and long_length > 0:
                 length = long_length
             return Layout(sound.rate, sound.channels, sound.subtype, length)

@@ -126,8 +126,7 @@ static _Noreturn void refuse_excess(Trap *trap, const WavReader *reader) {
 }
 
 static bool is_chunk(Bytes bytes) {
-  if (bytes.size < CHUNK_HEADER_SIZE || has_id(bytes, "RIFF") || has_id(bytes, "RF64"))
-    return false;
+  if (bytes.size < CHUNK_HEADER_SIZE) return false;
   for (size_t i = 0; i < 4; i++) {
     unsigned byte = bytes.data[i];
     if ((byte | 0x20) - 'a' >= 26 && byte - '0' >= 10 && byte != '_' && (byte != ' ' || !i))
@@ -143,6 +142,8 @@ static bool read_end_chunk(Pass *pass) {
     if (pass->bytes.size > LONGEST_END_TAG) refuse_excess(pass->trap, reader);
     return false;
   }
+  if (has_id(pass->bytes, "RIFF") || has_id(pass->bytes, "RF64") || has_id(pass->bytes, "data"))
+    refuse_excess(pass->trap, reader);
   reader->chunk_size = read_uint(pass->trap, pass->bytes, 4, 4);
   reader->skip = CHUNK_HEADER_SIZE + reader->chunk_size + reader->chunk_size % 2;
   return true;

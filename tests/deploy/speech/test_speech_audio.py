@@ -1,6 +1,8 @@
 """Reading audio as people record, save and pipe it, and cutting it into pieces."""
 
 import io
+import os
+import socket
 import struct
 import tempfile
 import threading
@@ -45,6 +47,17 @@ def given(request, tmp_path):
 def read(audio):
     with Source(audio) as source:
         return np.concatenate([silence(0), *source])
+
+
+def unfinished(wav):
+    """The file that a recorder leaves if it is killed before it writes the lengths."""
+    at = wav.index(b"data") + 4
+    return wav[:4] + bytes(4) + wav[8:at] + bytes(4) + wav[at + 4 :]
+
+
+def damaged_ogg(change):
+    pages = [b"OggS" + x for x in encode(SOUND, "OGG", "OPUS").split(b"OggS")[1:]]
+    return b"".join([*pages[:-3], change(pages[-3]), *pages[-2:]])
 
 
 def chord(rate):
@@ -102,6 +115,24 @@ def test_a_wav_that_was_cut_short_is_read_with_a_warning(format, given):
     assert "ends after 4.0 s, but its header gives 5.0 s" in warning
 
 
+@pytest.mark.parametrize(
+    "kind", ["WAV IMA_ADPCM", "WAV GSM610", "AIFF", "AU", "W64", "MP3", "OGG VORBIS", "OGG OPUS"]
+)
+def test_any_other_format_warns_only_if_it_was_cut_short(kind, given):
+    data = encode(SOUND, *kind.split())
+    for size in (len(data), len(data) * 4 // 5):
+        with Source(given(data[:size])) as source:
+            seconds = sum(map(len, source)) / RATE
+        assert seconds > 2 and len(source.warnings) == (size < len(data)) == (seconds < 5)
+
+
+def test_a_flac_that_ends_between_two_frames_warns(given):
+    half = encode(SOUND[: 10 * 4096], "FLAC")
+    with Source(given(encode(SOUND, "FLAC")[: len(half)])) as source:
+        assert sum(map(len, source)) == 10 * 4096
+    assert "ends after 2.6 s" in source.warnings[0]
+
+
 @pytest.mark.parametrize("format", ["WAV", "FLAC"])
 def test_channels_that_cancel_are_not_averaged(format, given):
     assert np.array_equal(read(given(encode(np.outer(SOUND, [1, -1]), format))), SOUND)
@@ -124,6 +155,24 @@ def test_an_open_file_is_read_from_its_position_whatever_it_has_buffered():
             assert sniffed.read(4) == b"RIFF"
             sniffed.seek(0)
             assert np.array_equal(read(sniffed), SOUND)
+
+
+@pytest.mark.parametrize("blocking", [True, False])
+def test_a_pipe_keeps_what_its_reader_had_buffered(blocking):
+    pcm, (reading, writing) = encode(SOUND[:RATE], "RAW", "PCM_16"), os.pipe()
+    with os.fdopen(reading, "rb") as pipe, os.fdopen(writing, "wb", buffering=0) as recorder:
+        recorder.write(pcm[:RATE])
+        assert pipe.peek(4)
+        os.set_blocking(reading, blocking)
+        threading.Timer(0.1, lambda: (recorder.write(pcm[RATE:]), recorder.close())).start()
+        assert np.array_equal(read(pipe), SOUND[:RATE])
+
+
+def test_a_stream_that_has_nothing_yet_has_not_ended():
+    near, far = socket.socketpair()
+    near.setblocking(False)
+    with near, far, near.makefile("rb", 0) as stream, pytest.raises(SkdeployError, match="wait"):
+        read(stream)
 
 
 def test_a_recorder_may_reuse_its_array():
@@ -178,6 +227,15 @@ def test_raw_pcm_comes_from_a_pipe_or_a_file_that_is_named_so(tmp_path):
         (lambda: encode(SOUND, "FLAC") * 2, "past the 5.0 s|damaged after"),
         (lambda: encode(SOUND, "OGG") * 2, "past the 5.0 s"),
         (lambda: encode(SOUND, "MP3") * 2, "past the 5.0 s"),
+        (lambda: encode(SOUND, "MP3") + encode(SOUND[:4000], "MP3"), "past the 5.0 s"),
+        (lambda: encode(SOUND, "OGG", "OPUS") + encode(SOUND[:4000], "OGG", "OPUS"), "joined"),
+        (lambda: encode(SOUND, "WAV") + encode(SOUND[:2000], "WAV"), "past the 5.0 s"),
+        (lambda: encode(SOUND, "WAV") + encode(SOUND, "WAV")[36:], "past the 5.0 s"),
+        (lambda: encode(SOUND, "AU") * 2, "past the 5.0 s"),
+        (lambda: encode(SOUND, "CAF") * 2, "past the 5.0 s"),
+        (lambda: unfinished(encode(SOUND, "WAV", "IMA_ADPCM")), "past the 0.0 s"),
+        (lambda: damaged_ogg(lambda page: b""), "damaged at byte"),
+        (lambda: damaged_ogg(lambda page: page[:-9] + bytes(9)), "damaged at byte"),
     ],
 )
 def test_what_cannot_be_read_in_full_is_refused_with_its_cause(make, message, given):
