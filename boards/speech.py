@@ -101,13 +101,15 @@ def compile_speech_model(
 
 
 def _audio_facts(model: SpeechModel) -> dict[str, object]:
-    reach = model.usage.reach
+    reach, timestamps = model.usage.reach, model.usage.timestamp_ids(model.vocab_size)
     return {
         "max_samples": model.usage.max_samples,
         "heard_widths": ",".join(map(str, state_widths(model))),
         "frame_samples": reach.frame_samples if reach else 0,
         "frames_before": reach.front_end if reach else 0,
         "frames_ahead": reach.ahead if reach else 0,
+        "first_timestamp": timestamps.start,
+        "timestamp_end": timestamps.stop,
     }
 
 

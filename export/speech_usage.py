@@ -3,6 +3,8 @@
 from pydantic import BaseModel
 
 SAMPLE_RATE = 16_000
+_TIMESTAMPS = 1501
+"""Whisper has one for every 20 ms from 0 to 30 s."""
 
 
 class Reach(BaseModel, frozen=True):
@@ -15,6 +17,20 @@ class Reach(BaseModel, frozen=True):
     """Earlier frames that a layer attends to."""
     ahead: int
     """Later frames that change the output, through all the layers."""
+
+
+class Steering(BaseModel, frozen=True):
+    """What Whisper needs for timestamps or a vocabulary prompt.
+
+    Its module picks the rules for a token by its position, which suits only the plain prompt.
+    """
+
+    previous: int
+    """The id that opens a vocabulary prompt."""
+    suppressed: tuple[int, ...]
+    first_suppressed: tuple[int, ...]
+    latest_start: int | None
+    """How many timestamps in the first one may be, at most."""
 
 
 class Usage(BaseModel, frozen=True):
@@ -32,3 +48,10 @@ class Usage(BaseModel, frozen=True):
     """More than this is taken for a repetition loop."""
     reach: Reach | None = None
     """None for an encoder that needs the whole piece."""
+    steering: Steering | None = None
+    """None for Moonshine, and for a Whisper that an earlier release built."""
+
+    def timestamp_ids(self, vocab_size: int) -> range:
+        """Returns the ids that are not text. The words that a fine-tune added come after them."""
+        first = self.first_timestamp
+        return range(first, min(first + _TIMESTAMPS, vocab_size)) if first else range(0)

@@ -12,7 +12,6 @@ from ...export.progress import Progress
 from ...export.quantize import WeightPlan
 from ...export.speech import allowed_tokens, forward_graph, load_speech_model, plan_speech_weights
 from ...export.speech_usage import SAMPLE_RATE
-from ..text.tokenizer import Tokenizer
 from .fit import check_graphs_fit
 from .known import ANSWERS, centred, vowels
 from .reference import known_answer
@@ -32,7 +31,6 @@ def assemble(checkpoint: Checkpoint, recipe: Recipe, folder: Path, progress: Pro
             "Leave out --context, and the key 'context' in skdeploy.toml."
         )
     model = load_speech_model(checkpoint)
-    Tokenizer(checkpoint.folder)  # A missing or damaged one should not wait for the first run.
     if not checkpoint.stop_ids:
         raise SkdeployError(f"{checkpoint.config_path} needs an eos_token_id, to end a transcript.")
     check_graphs_fit([forward_graph(model, [0])], recipe)
@@ -50,7 +48,7 @@ def assemble(checkpoint: Checkpoint, recipe: Recipe, folder: Path, progress: Pro
     progress("Computing the self test's answers", 0, 0)
     _write_answers(model, plan, folder)
     details = Details(usage=model.usage, state_widths=tuple(state_widths(model)))
-    tables = write_text_tables(folder, {"speech": speech_settings(model.usage)})
+    tables = write_text_tables(folder, {"speech": speech_settings(model.usage, model.vocab_size)})
     return Contents(
         kind="speech",
         compiled=compiled,

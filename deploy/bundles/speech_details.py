@@ -6,15 +6,6 @@ from ...export.errors import SkdeployError
 from ...export.speech_usage import Usage
 from .bundle import Bundle
 
-_TIMESTAMPS = 1501
-"""Whisper has one for every 20 ms from 0 to 30 s."""
-
-
-def timestamp_ids(usage: Usage) -> range:
-    """Returns the ids that are not text. The words that a fine-tune added come after them."""
-    first = usage.first_timestamp
-    return range(first, first + _TIMESTAMPS) if first else range(0)
-
 
 class Details(BaseModel, frozen=True):
     """A speech bundle's own part of the manifest."""

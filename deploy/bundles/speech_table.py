@@ -6,7 +6,6 @@ import numpy as np
 
 from ...export.speech_languages import _CODES
 from ...export.speech_usage import Usage
-from .speech_details import timestamp_ids
 
 _FILTER_REACH = 96
 """In samples of the lower rate. Further out, the filter is below a millionth."""
@@ -14,8 +13,8 @@ _FILTER_STEPS = 32
 _FILTER_ONE = 1 << 22
 
 
-def speech_settings(usage: Usage) -> dict[str, Any]:
-    timestamps, codes = timestamp_ids(usage), usage.languages or ["en"]
+def speech_settings(usage: Usage, vocab_size: int) -> dict[str, Any]:
+    timestamps, codes = usage.timestamp_ids(vocab_size), usage.languages or ["en"]
     return {
         "prompt": list(usage.prompt),
         "languages": dict(sorted(usage.languages.items())),
@@ -23,6 +22,7 @@ def speech_settings(usage: Usage) -> dict[str, Any]:
         "first_timestamp": timestamps.start,
         "timestamp_end": timestamps.stop,
         "tokens_per_second": usage.tokens_per_second,
+        "steering": usage.steering and usage.steering.model_dump(),
         "filter": {"steps": _FILTER_STEPS, "one": _FILTER_ONE, "values": _resampling_filter()},
     }
 

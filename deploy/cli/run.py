@@ -7,7 +7,7 @@ import sys
 import termios
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -41,11 +41,17 @@ from .common import (
 from .replies import Printer, converse
 from .settings import LOCAL, Settings, load_settings
 
+_AUDIO_SUFFIXES = (".wav", ".flac", ".ogg", ".opus", ".mp3", ".m4a", ".raw", ".pcm")
+
 
 def command(
     prompt: Annotated[
         str | None,
-        typer.Argument(metavar="[PROMPT]", help="Default: piped stdin, or a chat on a terminal."),
+        typer.Argument(
+            metavar="[PROMPT]",
+            help="Default: piped stdin, or a chat on a terminal. With --audio: names and spellings "
+            "for Whisper to prefer.",
+        ),
     ] = None,
     stream: Annotated[bool, typer.Option("--stream", help="Print tokens as they come.")] = False,
     bundle: BundleOption = None,
@@ -144,8 +150,15 @@ def command(
     ] = None,
     recordings: Annotated[
         list[str] | None,
-        typer.Option("--audio", metavar="FILE|-", help="Transcribe this, with a speech bundle."),
+        typer.Option(
+            "--audio",
+            metavar="FILE|-",
+            help="Transcribe this, with a speech bundle. May be repeated.",
+        ),
     ] = None,
+    format: Annotated[
+        Literal["text", "srt", "vtt"], typer.Option(help="For audio: text, or timed subtitles.")
+    ] = "text",
     language: Annotated[
         str | None,
         typer.Option(metavar="CODE", help="Whisper: the spoken language. Default: detect it."),
@@ -153,9 +166,7 @@ def command(
     as_json: JsonOption = False,
 ) -> None:
     """Answer a prompt, chat, or transcribe audio."""
-    if recordings and recordings[1:]:
-        raise typer.BadParameter("--audio takes one file. Run the command for each.")
-    audio = recordings[0] if recordings else None
+    subtitles = None if format == "text" else format
     preferences = {
         "temperature": temperature,
         "top_k": top_k,
@@ -173,15 +184,18 @@ def command(
         "template_args": dict(map(_read_template_arg, template_arg)) if template_arg else None,
     }
     if batch:
-        _refuse_with("--batch", {"a prompt": prompt, "--stream": stream, "--audio": audio})
+        _refuse_with(
+            "--batch", {"a prompt": prompt, "--stream": stream, "--audio": recordings or None}
+        )
     elif logprobs is not None and not as_json:
         raise typer.BadParameter("--logprobs needs --json.")
-    if audio is not None:
-        others = {"a prompt": prompt, "--raw": raw, "--ignore-eos": ignore_eos, "--begin": begin}
+    if recordings:
+        _check_recordings(recordings, prompt, None if as_json else subtitles)
+        others = {"--raw": raw, "--ignore-eos": ignore_eos, "--begin": begin}
         others |= {f"--{key.replace('_', '-')}": x is not None for key, x in preferences.items()}
         _refuse_with("--audio", others | {"--system": system, "--tools": tools})
-    elif language:
-        raise typer.BadParameter("--language needs --audio.")
+    elif language or subtitles:
+        raise typer.BadParameter(f"--{'language' if language else 'format'} needs --audio.")
     if raw:
         _refuse_with("--raw", {"--system": system, "--tools": tools})
     settings = load_settings(
@@ -200,8 +214,10 @@ def command(
     )
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # A model may write what the locale cannot.
-    if audio is not None:
-        _transcribe(settings, audio, settings.language, stream=stream, as_json=as_json)
+    if recordings:
+        _transcribe(
+            settings, recordings, prompt=prompt, subtitles=subtitles, stream=stream, as_json=as_json
+        )
         return
 
     tool_list = load_tools(settings.tools) if settings.tools and not raw else []
@@ -264,6 +280,27 @@ def _refuse_with(flag: str, others: dict[str, object]) -> None:
     for name, value in others.items():
         if value not in (None, False):
             raise typer.BadParameter(f"{flag} cannot be combined with {name}.")
+
+
+def _names_recording(prompt: str) -> bool:
+    with suppress(OSError):  # It is too long for a name.
+        if Path(prompt).exists() and not Path(prompt).is_dir():
+            return True
+    return prompt == "-" or prompt.lower().endswith(_AUDIO_SUFFIXES)
+
+
+def _check_recordings(recordings: list[str], prompt: str | None, subtitles: str | None) -> None:
+    # `--audio a.wav b.wav` must not take the second file for a prompt.
+    if prompt and _names_recording(prompt):
+        raise typer.BadParameter(
+            f"The prompt {prompt!r} names a file. Put --audio before each recording."
+        )
+    if subtitles and recordings[1:]:
+        raise typer.BadParameter(
+            f"--format {subtitles} takes one --audio, since subtitles are for one recording."
+        )
+    if recordings.count("-") > 1:
+        raise typer.BadParameter("stdin can be read only once, but `--audio -` is repeated.")
 
 
 def _choose_prompt(argument: str | None, *, raw: bool) -> str | None:
@@ -329,19 +366,11 @@ def _connect(bundle: Bundle | None, kind: str, settings: Settings) -> Deployment
     return deployment
 
 
-def _transcribe(
-    settings: Settings, audio: str, language: str | None, *, stream: bool, as_json: bool
-) -> None:
+def _transcribe(settings: Settings, recordings: list[str], **options: Any) -> None:
     from .transcribe import run_audio  # Text runs need not load the audio libraries.
 
+    options |= settings.model_dump(include={"language", "max_tokens", "threads"})
     bundle = None if _is_left_to_the_board(settings) else open_bundle(settings)
     with _connect(bundle, "speech", settings) as deployment:
-        run_audio(
-            deployment,
-            audio,
-            language=language,
-            stream=stream,
-            as_json=as_json,
-            max_tokens=settings.max_tokens,
-            threads=settings.threads,
-        )
+        if not run_audio(deployment, recordings, **options):
+            raise typer.Exit(1)

@@ -2,16 +2,22 @@
 
 import shutil
 import sys
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
+import numpy as np
 from rich.cells import cell_len
 
 from ...export.errors import SkdeployError
 from ..device.deployment import Deployment
+from ..device.failures import RunnerError
+from ..speech.subtitles import SubtitleFormat, Subtitles
 from ..speech.transcript import Partial, Segment, Transcript
 from ..speech.transcription import Event, Transcription
 from ..text.detokenizer import Token
+from ..transport import LinkError
 from .common import for_stdout, note, print_json
 
 _CLEAR_LINE, _DIM, _PLAIN = "\x1b[K", "\x1b[2m", "\x1b[0m"
@@ -19,43 +25,66 @@ _CLEAR_LINE, _DIM, _PLAIN = "\x1b[K", "\x1b[2m", "\x1b[0m"
 
 def run_audio(
     deployment: Deployment,
-    audio: str,
+    recordings: Sequence[str],
     *,
-    language: str | None,
+    subtitles: SubtitleFormat | None,
     stream: bool,
     as_json: bool,
-    max_tokens: int | None,
-    threads: int | None,
+    **options: Any,
+) -> bool:
+    """Transcribes each path, or stdin for `-`. Returns False if one of several could not be.
+
+    The options are those of `Transcription`.
+    """
+    options |= {"partials": stream, "timestamps": subtitles is not None}
+    if not recordings[1:]:
+        _run_one(deployment, recordings[0], options, subtitles, stream, as_json)
+        return True
+    Transcription(deployment, np.zeros(0), **options).close()  # A wrong option is told only once.
+    is_well = True
+    for index, audio in enumerate(recordings):
+        if not as_json:
+            print(for_stdout("\n" * bool(index) + f"==> {audio} <=="), flush=True)
+        try:
+            _run_one(deployment, audio, options, subtitles, stream, as_json)
+        except (LinkError, RunnerError):
+            raise
+        except SkdeployError as error:
+            is_well = False
+            note(f"error: {error}")
+            if as_json:
+                print_json({"error": str(error), "audio": audio})
+    return is_well
+
+
+def _run_one(
+    deployment: Deployment,
+    audio: str,
+    options: Mapping[str, Any],
+    subtitles: SubtitleFormat | None,
+    stream: bool,
+    as_json: bool,
 ) -> None:
-    """`audio` is a path, or `-` for stdin."""
-    if audio == "-" and sys.stdin is None:
+    if audio == "-" and sys.__stdin__ is None:
         raise SkdeployError("stdin is closed, so `--audio -` has nothing to read.")
-    show = _show_json if as_json else _TextDisplay().show
-    with Transcription(
-        deployment,
-        sys.stdin.buffer if audio == "-" else audio,
-        language=language,
-        max_tokens=max_tokens,
-        partials=stream,
-        threads=threads,
-    ) as transcription:
+    source = sys.stdin.buffer if audio == "-" else audio
+    with Transcription(deployment, source, **options) as transcription:
+        show = _choose_display(subtitles, stream, as_json)
         try:
             for event in transcription:
-                if stream:
-                    show(event)
-                elif isinstance(event, Segment) and event.text and not as_json:
-                    # Whole lines need not wait: live audio ends only with Ctrl-C.
-                    print(for_stdout(event.text), flush=True)
-                if isinstance(event, Segment) and not max_tokens:
-                    _note_if_cut_off(event)
+                show(event)
+                if isinstance(event, Segment):
+                    _note_if_cut_off(event, options["max_tokens"])
         except KeyboardInterrupt:
             transcription.close()
             if as_json:
-                print_json(_as_json(transcription.result()))
+                print_json(_as_json(transcription.result()) | {"audio": audio})
             raise
         transcript = transcription.result()
+    for warning in transcript.warnings:
+        note(f"warning: {warning}")
     if as_json:
-        print_json(_as_json(transcript))
+        print_json(_as_json(transcript) | {"audio": audio})
     elif not transcript.segments:
         note(f"No speech was heard in {transcript.audio_s:.1f} s of audio.")
     else:
@@ -63,11 +92,35 @@ def run_audio(
         note(f"{transcript.audio_s:.1f} s of audio, real-time factor {speed:.3f}")
 
 
-def _note_if_cut_off(segment: Segment) -> None:
+def _choose_display(
+    subtitles: SubtitleFormat | None, stream: bool, as_json: bool
+) -> Callable[[Event], None]:
+    if as_json:
+        return _show_json if stream else lambda event: None
+    if subtitles:
+        writer = Subtitles(subtitles)
+        print(writer.header, end="", flush=True)
+        return partial(_show_cue, writer)
+    return _TextDisplay().show if stream else _show_line
+
+
+def _show_cue(writer: Subtitles, event: Event) -> None:
+    if isinstance(event, Segment):
+        print(for_stdout(writer.cue(event.start_s, event.end_s, event.text)), end="", flush=True)
+
+
+def _show_line(event: Event) -> None:
+    """Whole lines need not wait: live audio ends only with Ctrl-C."""
+    if isinstance(event, Segment) and event.text:
+        print(for_stdout(event.text), flush=True)
+
+
+def _note_if_cut_off(segment: Segment, max_tokens: int | None) -> None:
     if segment.finish_reason == "length":
+        cause = "" if max_tokens else ": it is longer than speech can be, and may repeat"
         note(
-            f"The text for {segment.start_s:.1f} to {segment.end_s:.1f} s was cut off: it is "
-            "longer than speech can be, and may repeat. --max-tokens sets the limit."
+            f"The text for {segment.start_s:.1f} to {segment.end_s:.1f} s was cut off{cause}. "
+            "--max-tokens sets the limit."
         )
 
 

@@ -11,7 +11,7 @@ from ...export.errors import SkdeployError
 from ..bundles.speech_details import Details
 from ..transport.base import Closing
 from .deployment import Deployment
-from .runtime import Audio, Samples, Step
+from .runtime import GREEDY, Audio, Rules, Samples, Step
 from .session import Session, tokens_and_logits
 
 
@@ -27,11 +27,13 @@ class Listener(Closing):
     ) -> None:
         self.usage = Details.of(deployment.bundle).usage
         self.session = Session(deployment, threads=threads, measure_memory=measure_memory)
-        self._heard = 0
+        self._heard, self._repeats = 0, False
 
-    def decode(self, samples: Samples, request: Request) -> Generator[int, None, None]:
+    def decode(
+        self, samples: Samples, request: Request, rules: Rules = GREEDY
+    ) -> Generator[int, None, None]:
         """Yields the ids for a finished piece. It continues any that `decode_so_far` was given."""
-        with closing(self._run(samples, request)) as steps:
+        with closing(self._run(samples, request, rules)) as steps:
             yield from (step.token for step in steps)
 
     def decode_so_far(self, samples: Samples, request: Request) -> list[int]:
@@ -44,6 +46,12 @@ class Listener(Closing):
         self._heard = len(whole_frames)
         return ids
 
+    def first_id(self, samples: Samples, prompt: list[int]) -> int:
+        """Returns the id that follows `prompt`. The next call must be for the same samples."""
+        [token] = self.decode(samples, Request(prompt, 1))
+        self._heard, self._repeats = len(samples), True
+        return token
+
     def score(self, samples: Samples, request: Request) -> tuple[list[int], NDArray[np.float32]]:
         """Returns a finished piece's ids, and the logits of as many as the request asks for."""
         return tokens_and_logits(self._run(samples, request))
@@ -52,12 +60,14 @@ class Listener(Closing):
         self._heard = 0
         self.session.close()
 
-    def _run(self, samples: Samples, request: Request) -> Generator[Step, None, None]:
+    def _run(
+        self, samples: Samples, request: Request, rules: Rules = GREEDY
+    ) -> Generator[Step, None, None]:
         if not 0 < len(samples) <= self.usage.max_samples:
             raise SkdeployError(
                 f"The model hears 1 to {self.usage.max_samples} samples, not {len(samples)}."
             )
         # A piece that was cut back ends before frames that the encoder took for certain.
-        kept = self._heard if len(samples) > self._heard else 0
-        self._heard = 0
-        return self.session.run(request, audio=Audio(samples, kept))
+        kept = self._heard if self._repeats or len(samples) > self._heard else 0
+        self._heard, self._repeats = 0, False
+        return self.session.run(request, audio=Audio(samples, kept), rules=rules)

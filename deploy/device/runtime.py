@@ -31,7 +31,7 @@ _HEADER = struct.Struct("<4I")
 _START, _CANCEL, _CLOSE = 1, 2, 3
 _READY, _TOKEN, _END, _FAILED = 1, 2, 3, 4
 _IGNORE_STOPS, _PREFILL_ONLY, _NO_REUSE, _NO_SPECULATION = 1, 4, 8, 16
-_WITH_LOGPROBS, _LOOSE_SCHEMA = 32, 64
+_WITH_LOGPROBS, _LOOSE_SCHEMA, _WITH_TIMESTAMPS = 32, 64, 128
 _TOKEN_HEAD = struct.Struct("<i3IfI")
 _FINISHES: dict[int, Literal["stop", "length"]] = {1: "stop", 2: "length"}
 _LARGEST_WORD = 2**32 - 1
@@ -79,6 +79,7 @@ class Rules:
     schema: str | None = None
     reply_form: str | None = None
     begun: str | None = None
+    timestamps: bool = False
 
 
 GREEDY = Rules()
@@ -247,6 +248,7 @@ def _encode_start(
     flags = _IGNORE_STOPS * request.ignore_stops | _PREFILL_ONLY * (request.max_tokens == 0)
     flags |= _NO_REUSE * (reuse is None) | _NO_SPECULATION * (not effort.speculation)
     flags |= _WITH_LOGPROBS * (rules.logprobs is not None) | _LOOSE_SCHEMA
+    flags |= _WITH_TIMESTAMPS * rules.timestamps
     reuse = reuse or Reuse()
     words = [
         *(flags, request.max_tokens, request.logit_rows, effort.threads, effort.prefill_threads),

@@ -49,6 +49,10 @@ def has_changes(powers: Powers) -> bool:
     return bool((spans.max(axis=-1) > _CHANGE * spans.min(axis=-1)).any())
 
 
+def has_speech(powers: Powers, steps: Sequence[Samples]) -> bool:
+    return is_audible(powers) and not is_breath(powers, steps)
+
+
 def is_audible(powers: Powers) -> bool:
     return has_changes(powers) or bool((powers.sum(axis=1) > _LOUD).any())
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .levels import BANDS, CHANGE_STEPS, STEP, band_powers, has_changes, is_audible, is_breath
+from .levels import BANDS, CHANGE_STEPS, STEP, band_powers, has_changes, has_speech, is_audible
 from .pcm import Samples
 
 _PAUSE_STEPS = 8
@@ -23,18 +23,31 @@ class Piece:
     start: int
     """The index of its first sample in the whole audio."""
     samples: Samples
+    is_last: bool = False
+    """The audio ends with it."""
+
+    def rest(self, offset: int) -> "Piece | None":
+        """Returns what follows its first `offset` samples, if that has something to hear."""
+        samples = self.samples[offset:]
+        steps = list(samples[: len(samples) - len(samples) % STEP].reshape(-1, STEP))
+        if steps and has_speech(np.array([*map(band_powers, steps)]), steps):
+            return Piece(self.start + offset, samples, self.is_last)
+        return None
 
 
 class Cutter:
     """Holds at most `max_samples`. A `live` one also ends a piece as soon as the speaker pauses.
 
     With `at_long_pauses`, a recording is cut at those too. A piece has one language, and another
-    speaker may take over there.
+    speaker may take over there. With `trims`, the rest of such a pause is left out, since
+    Whisper's first timestamp cannot be later than a second.
     """
 
-    def __init__(self, max_samples: int, *, live: bool, at_long_pauses: bool = False) -> None:
+    def __init__(
+        self, max_samples: int, *, live: bool, at_long_pauses: bool = False, trims: bool = False
+    ) -> None:
         self._most_steps = max(max_samples // STEP, 1)
-        self._live = live
+        self._live, self._trims = live, trims
         self._pause_steps = _PAUSE_STEPS if live else _LONG_PAUSE_STEPS if at_long_pauses else None
         self._start = 0
         self._steps: list[Samples] = []
@@ -62,7 +75,7 @@ class Cutter:
         if len(self._rest):
             yield from self._make_room()
         if piece := self.unfinished():
-            yield Piece(piece.start, np.concatenate([piece.samples, self._rest]))
+            yield Piece(piece.start, np.concatenate([piece.samples, self._rest]), is_last=True)
 
     def unfinished(self) -> Piece | None:
         """The next piece so far, once it has something to hear."""
@@ -70,7 +83,7 @@ class Cutter:
 
     def _piece(self, count: int) -> Piece | None:
         steps, powers = self._steps[:count], self._powers[:count]
-        if not is_audible(powers) or is_breath(powers, steps):
+        if not has_speech(powers, steps):
             return None
         return Piece(self._start, np.concatenate(steps))
 
@@ -86,7 +99,7 @@ class Cutter:
             return
         if has_changes(self._powers):
             yield from self._cut(len(self._steps))
-        elif self._live and not is_audible(self._powers):
+        elif (self._live or (self._trims and self._start)) and not is_audible(self._powers):
             yield from self._cut(max(len(self._steps) - CHANGE_STEPS, 0))
 
     def _cut(self, count: int) -> Iterator[Piece]:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from .subtitles import SubtitleFormat, Subtitles
+
 FinishReason = Literal["stop", "length"]
 
 
@@ -15,7 +17,7 @@ class Partial:
 
 @dataclass(frozen=True, kw_only=True)
 class Segment:
-    """One piece of the audio, from one pause to another."""
+    """One piece of the audio, from one pause to another, or between two of Whisper's timestamps."""
 
     start_s: float
     end_s: float
@@ -24,7 +26,7 @@ class Segment:
     """The code that was given or detected; None for a model of one language."""
     prompt_ids: list[int]
     token_ids: list[int]
-    """Ends with the stop token, if one was made."""
+    """Ends with the stop token, if one was made. A timed segment has timestamps instead."""
     finish_reason: FinishReason
 
 
@@ -52,3 +54,10 @@ class Transcript:
     @property
     def finish_reason(self) -> FinishReason:
         return "length" if any(x.finish_reason == "length" for x in self.segments) else "stop"
+
+    def subtitles(self, format: SubtitleFormat = "srt") -> str:
+        """Returns a subtitle file with a cue for each segment. Transcribe with `timestamps`."""
+        writer = Subtitles(format)
+        return writer.header + "".join(
+            writer.cue(x.start_s, x.end_s, x.text) for x in self.segments
+        )

@@ -147,6 +147,7 @@ class Whisper(SpeechModel):
             first_timestamp=prompt.first_timestamp,
             max_samples=self.encoder.log_mel.frames * HOP,
             tokens_per_second=_TOKENS_PER_SECOND,
+            steering=prompt.steering(),
         )
 
     def encode(self, samples: Tensor) -> Tensor:

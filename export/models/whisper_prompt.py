@@ -10,6 +10,7 @@ from ..checkpoint import Checkpoint
 from ..errors import SkdeployError
 from ..shapes import Array
 from ..speech_languages import language_id
+from ..speech_usage import Steering
 from .settings import Settings
 from .speech_layers import GENERATION, Greedy, generation_settings
 
@@ -20,6 +21,8 @@ _RULED_OUT = -1e30
 class Generation(Greedy, frozen=True):
     decoder_start_token_id: int
     no_timestamps_token_id: int | None = None
+    prev_sot_token_id: int | None = None
+    max_initial_timestamp_index: int | None = Field(default=None, ge=0)
     is_multilingual: bool = True
     lang_to_id: dict[str, int] = Field(default_factory=dict)
     task_to_id: dict[str, int] = Field(default_factory=dict)
@@ -44,9 +47,21 @@ class Prompt:
         for token in (*self.ids, *self.languages.values()):
             if token is not None and not 0 <= token < vocab_size:
                 raise SkdeployError(
-                    f"{checkpoint.folder / GENERATION} names the token {token}, but the model has "
+                    f"{checkpoint.file(GENERATION)} names the token {token}, but the model has "
                     f"only {vocab_size}. Check that both come from the same model."
                 )
+
+    def steering(self) -> Steering | None:
+        settings, known = self._settings, range(self._vocab_size)
+        if settings.no_timestamps_token_id is None:
+            return None
+        return Steering(
+            # Older checkpoints do not name it, but every Whisper has it in the same place.
+            previous=settings.prev_sot_token_id or settings.no_timestamps_token_id - 2,
+            suppressed=tuple(x for x in settings.suppress_tokens if x in known),
+            first_suppressed=tuple(x for x in settings.begin_suppress_tokens if x in known),
+            latest_start=settings.max_initial_timestamp_index,
+        )
 
     def penalties(self) -> Array:
         """[positions, vocabulary], to add to the logits. The last row serves all later positions.
@@ -79,7 +94,7 @@ class Prompt:
             ids.append(settings.no_timestamps_token_id)
         if not ids or None in ids[1 if self.languages else 0 :]:
             raise SkdeployError(
-                f"{checkpoint.folder / GENERATION} does not say how to prompt the model: it needs "
+                f"{checkpoint.file(GENERATION)} does not say how to prompt the model: it needs "
                 "lang_to_id, task_to_id and no_timestamps_token_id. Copy that file from the "
                 "Whisper model that this one was fine-tuned from."
             )

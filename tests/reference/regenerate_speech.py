@@ -9,8 +9,14 @@ import tempfile
 
 import numpy as np
 import torch
-from transformers import AutoModelForSpeechSeq2Seq, AutoTokenizer, WhisperFeatureExtractor
+from transformers import (
+    AutoModelForSpeechSeq2Seq,
+    AutoTokenizer,
+    PreTrainedTokenizerFast,
+    WhisperFeatureExtractor,
+)
 
+from skdeploy.deploy.speech.pieces import Piece
 from tests.support import speech_checkpoints as speech
 from tests.support.checkpoints import REFERENCE_FOLDER
 from tests.support.speech_sentences import SENTENCES
@@ -55,6 +61,21 @@ MOONSHINE_CASES = [
 MOONSHINE_TINY_SAMPLES = [4_000, 16_123, 52_000]
 
 SPOKEN = [*((text, "en-us") for text in SENTENCES), ("Guten Morgen, wie geht es dir heute?", "de")]
+
+
+# (seed of the sound, language, prompt, most tokens for a pass)
+TIMED_CASES = [
+    (
+        seed,
+        "de" if seed % 2 else None,
+        " Ada, 7 " if seed % 3 == 2 else None,
+        (3, 5, 8, 14)[seed % 4],
+    )
+    for seed in range(12)
+    if seed != 6  # That sound has a pause, at which it would be cut.
+]
+NAMES = "Okonkwo, Siobhan, Grafana"
+NAMED = "Please ask Okonkwo and Siobhan to open Grafana."
 
 
 def load(folder):
@@ -127,6 +148,65 @@ def whisper_cases():
         yield given | case | {"logits": [rounded(row[:KEPT_LOGITS]) for row in logits]}
 
 
+@torch.inference_mode()
+def segments_of(model, tokenizer, samples, language=None, prompt=None, **options):
+    """transformers' segments for a sound that fits the model's window."""
+    if prompt:
+        ids = tokenizer.encode(" " + prompt.strip(), add_special_tokens=False)
+        options["prompt_ids"] = torch.tensor([model.generation_config.prev_sot_token_id, *ids])
+    output = model.generate(
+        **whisper_inputs(model.config, samples), language=language, return_segments=True, **options
+    )
+    return [
+        [round(float(x["start"]), 2), round(float(x["end"]), 2), x["tokens"].tolist()]
+        for x in output["segments"][0]
+    ]
+
+
+def timed_case(model, tokenizer, seed, language, prompt, max_tokens):
+    """transformers would hear a rest in the whole sound's features, so it gets the samples."""
+    piece, segments = Piece(0, speech.babble(64_000, seed)), []
+    options = {"return_timestamps": True, "force_unique_generate_call": True}
+    detected = int(
+        model.detect_language(whisper_inputs(model.config, piece.samples).input_features)
+    )
+    codes = {token: code for code, token in model.generation_config.lang_to_id.items()}
+    language, first = (
+        language or codes[detected],
+        model.generation_config.no_timestamps_token_id + 1,
+    )
+    while piece:
+        found = segments_of(
+            model, tokenizer, piece.samples, language, prompt, max_new_tokens=max_tokens, **options
+        )
+        at = piece.start / speech.RATE
+        segments += [[round(at + start, 2), round(at + end, 2), ids] for start, end, ids in found]
+        _, end, ids = found[-1]
+        is_open = len(ids) > 1 and min(ids[-2:]) >= first
+        piece = piece.rest(round(end * speech.RATE)) if is_open else None
+    return segments
+
+
+def whisper_timed_cases():
+    with tempfile.TemporaryDirectory() as folder:
+        model = load(speech.write_timed(folder))
+        tokenizer = PreTrainedTokenizerFast(tokenizer_file=f"{folder}/tokenizer.json")
+    for seed, language, prompt, max_tokens in TIMED_CASES:
+        options = {"language": language, "prompt": prompt, "max_tokens": max_tokens}
+        segments = timed_case(model, tokenizer, seed, **options)
+        yield {"seed": seed, "options": options, "segments": segments}
+
+
+def whisper_tiny_steered_cases():
+    model, tokenizer = load(speech.WHISPER_TINY), AutoTokenizer.from_pretrained(speech.WHISPER_TINY)
+    for sentences, prompt, timestamps in [(SENTENCES[:4], None, True), ([NAMED], NAMES, False)]:
+        sound = speech.read_aloud(sentences)
+        segments = segments_of(model, tokenizer, sound, None, prompt, return_timestamps=timestamps)
+        options = {"prompt": prompt, "timestamps": timestamps}
+        texts = [tokenizer.decode(ids, skip_special_tokens=True).strip() for *_, ids in segments]
+        yield {"sentences": sentences, "options": options, "segments": segments, "texts": texts}
+
+
 def moonshine_cases():
     for count, changes in MOONSHINE_CASES:
         with tempfile.TemporaryDirectory() as folder:
@@ -154,7 +234,9 @@ def main(names):
         "whisper": whisper_cases(),
         "moonshine_streaming": moonshine_cases(),
         "moonshine_tiny": moonshine_tiny_cases(),
+        "whisper_timed": whisper_timed_cases(),
         "whisper_tiny": whisper_tiny_cases(),
+        "whisper_tiny_steered": whisper_tiny_steered_cases(),
     }
     for name in names or sources:
         print(name)

@@ -91,6 +91,11 @@ def reference(name):
     return [json.loads(line) for line in lines]
 
 
+def timed_ids(transcript):
+    """The segments, in the form of the reference's."""
+    return [[round(x.start_s, 2), round(x.end_s, 2), x.token_ids] for x in transcript.segments]
+
+
 def cosines(a, b):
     """Of each row with its counterpart."""
     return (a * b).sum(-1) / np.linalg.norm(a, axis=-1) / np.linalg.norm(b, axis=-1)
@@ -102,6 +107,12 @@ def tiny(family):
     root = Path(tempfile.mkdtemp(prefix="skdeploy-test-"))
     atexit.register(shutil.rmtree, root, ignore_errors=True)
     return write(root / f"tiny-{family}", family)
+
+
+def write_timed(folder):
+    """A Whisper that has a timestamp for each 20 ms of its window."""
+    generation = {"prev_sot_token_id": 287, "max_initial_timestamp_index": 50}
+    return write(folder, "whisper", generation, vocab_size=290 + 201)
 
 
 def write(folder, family, generation=None, **changes):
@@ -143,6 +154,11 @@ def speak(text, voice="en-us"):
     wav = subprocess.run(command, capture_output=True, check=True).stdout
     samples, rate = soundfile.read(io.BytesIO(wav), dtype="float32")
     return soxr.resample(samples, rate, RATE)
+
+
+def read_aloud(sentences, voice="en-us"):
+    """The sentences, with pauses too short to end a piece."""
+    return np.concatenate([x for text in sentences for x in (speak(text, voice), silence(0.3))])
 
 
 def _random_tensors(shapes):

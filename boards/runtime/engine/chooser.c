@@ -86,9 +86,11 @@ void start_chooser(skd_model *model, Chooser *chooser, const skd_request *reques
          sizeof(int32_t));
   chooser->always_suppressed = request->suppressed_count;
   if (request->schema || request->reply_form) start_grammar(chooser, request);
-  // Its logits lack the rules that its own choice follows.
-  if (model->encode && wants_logits(chooser))
+  if (request->flags & SKD_WITH_TIMESTAMPS) chooser->timestamps = start_timestamps(model);
+  if (!model->encode) return;
+  if (request->temperature || chooser->has_penalties || chooser->has_grammar)
     fail(trap, SKD_UNSUPPORTED, "a speech model decodes greedily");
+  chooser->overrules = chooser->suppressed.count || chooser->timestamps.end;
 }
 
 void free_chooser(Chooser *chooser) {
@@ -101,7 +103,7 @@ void free_chooser(Chooser *chooser) {
 }
 
 static bool is_greedy(const Chooser *chooser) {
-  return !chooser->filters.temperature && !chooser->has_penalties;
+  return !chooser->filters.temperature && !chooser->has_penalties && !chooser->overrules;
 }
 
 // A prompt's step cannot be run again, and nor can any step of a model that checks no drafts.
@@ -159,6 +161,7 @@ static Scores score(Chooser *chooser, const float *logits) {
   }
   for (size_t i = 0; i < suppressed_now(chooser); i++)
     scores.items[((const int32_t *)chooser->suppressed.items)[i]] = -INFINITY;
+  if (chooser->timestamps.end) restrict_to_timestamps(&chooser->timestamps, scores);
   return scores;
 }
 
@@ -218,6 +221,7 @@ void note_token(Chooser *chooser, int32_t token) {
   skd_model *model = chooser->model;
   chooser->made++;
   chooser->position++;
+  note_for_timestamps(&chooser->timestamps, token);
   if (chooser->has_penalties) ++*uses_of(chooser, token);
   if (!chooser->has_grammar || is_stop(model, token)) return;
   if (!accept_text(&chooser->matcher, token_text(&model->vocabulary, (uint32_t)token)))

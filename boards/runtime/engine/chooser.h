@@ -6,6 +6,7 @@
 
 #include "engine/model.h"
 #include "engine/sampling.h"
+#include "engine/timestamps.h"
 
 enum { NEEDS_LOGITS = -2 };
 
@@ -23,6 +24,8 @@ typedef struct {
   Array suppressed;
   size_t always_suppressed;  // The rest of them are suppressed only as the first token.
   Matcher matcher;
+  Timestamps timestamps;
+  bool overrules;  // The module's own choice follows rules that the request has replaced.
 
   Array scores, weights, allowed, allowed_scores;
   size_t alternative_count;

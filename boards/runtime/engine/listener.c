@@ -6,7 +6,9 @@
 #include "engine/api.h"
 #include "engine/reply.h"
 #include "engine/session.h"
+#include "os/pages.h"
 #include "os/threads.h"
+#include "speech/spans.h"
 
 enum {
   PARTIAL_SAMPLES = 3 * SAMPLE_RATE / 10,  // the least new audio between two guesses
@@ -53,13 +55,20 @@ static void open_listener(void *context) {
   Usage *usage = &listener->usage;
   *usage = read_usage(trap, &listener->arena, settings_of(trap, listener->model, "speech"),
                       options->language);
+  skd_model *model = listener->model;
+  Steered steered = {usage, tokenizer_of(trap, model), model->vocab_size, model->max_positions};
+  plan_steering(trap, &listener->arena, steered, options->prompt, options->timestamps,
+                &listener->steer);
+  if (options->prompt) drop_file_pages(table_in(trap, model->tables, TOKENIZER_TABLE)->file);
   open_resampler(trap, &listener->audio, usage->filter, (uint32_t)rate);
   // A piece has one language, and another speaker may take over at a long pause.
   bool detects = usage->given_count < usage->prompt_count;
+  bool times_by_pauses = options->timestamps && !listener->steer.has_timestamps;
+  listener->cutter.trims = options->timestamps;
   open_cutter(trap, &listener->cutter, most,
-              !options->is_recording ? AT_EVERY_PAUSE
-              : detects              ? AT_LONG_PAUSES
-                                     : AT_NO_PAUSE);
+              !options->is_recording || times_by_pauses ? AT_EVERY_PAUSE
+              : detects                                 ? AT_LONG_PAUSES
+                                                        : AT_NO_PAUSE);
   skd_error error = {.size = sizeof error};
   require(listener, skd_session_open(listener->model, &listener->session, &error), &error);
   listener->session->cancelled = false;
@@ -116,12 +125,49 @@ static size_t token_budget(const skd_listener *listener) {
   double spoken = ceil((double)listener->piece.count / SAMPLE_RATE * usage->tokens_per_second);
   size_t asked = listener->options.max_tokens, limit = listener->model->max_positions;
   size_t tokens = smaller(asked ? asked : SPARE_TOKENS + (size_t)spoken, limit);
-  return smaller(usage->prompt_count + tokens, limit) - usage->given_count;
+  return smaller(listener->prompt_count + tokens, limit) - listener->ids.count;
+}
+
+static void write_prompt(skd_listener *listener, bool is_steered) {
+  const Usage *usage = &listener->usage;
+  const Steer *steer = &listener->steer;
+  Array *ids = &listener->ids;
+  ids->count = 0;
+  if (is_steered)
+    append(&listener->trap, ids, steer->opening.items, steer->opening.count, sizeof(int32_t));
+  // The last of the model's own ids forbids timestamps.
+  size_t own = is_steered ? usage->prompt_count - steer->has_timestamps : usage->given_count;
+  append(&listener->trap, ids, usage->prompt, own, sizeof(int32_t));
+  listener->prompt_count = is_steered ? ids->count : usage->prompt_count;
+}
+
+// It is for the piece's first `count` samples, of which the session already has `kept`.
+static void start_request_for(skd_listener *listener, ListenerStage stage, size_t count,
+                              size_t kept) {
+  const Steer *steer = stage == DETECTING ? &(Steer){0} : &listener->steer;
+  listener->words.count = listener->shown_size = 0;
+  free_detokenizer(&listener->detokenizer);
+  write_prompt(listener, steer->is_on);
+  skd_request request = {.size = sizeof request,
+                         .ids = listener->ids.items,
+                         .id_count = listener->ids.count,
+                         .max_tokens = token_budget(listener),
+                         .flags = steer->has_timestamps ? SKD_WITH_TIMESTAMPS : 0,
+                         .threads = listener->options.threads,
+                         .samples = listener->piece.samples + kept,
+                         .sample_count = count - kept,
+                         .kept_samples = kept,
+                         .suppressed_ids = steer->suppressed.items,
+                         .suppressed_count = steer->suppressed.count,
+                         .first_suppressed_ids = steer->first_suppressed.items,
+                         .first_suppressed_count = steer->first_suppressed.count};
+  skd_error error = {.size = sizeof error};
+  require(listener, start_steps(listener->session, &request, &error), &error);
+  listener->stage = stage;
 }
 
 static void start_piece(skd_listener *listener, ListenerStage stage) {
   const Piece *piece = &listener->piece;
-  const Usage *usage = &listener->usage;
   size_t count = piece->count, frame = listener->model->hearing.frame_samples;
   // Holding a sample back leaves the piece's last request something to encode.
   if (stage == GUESSING) count = (count - 1) / frame * frame;
@@ -130,21 +176,13 @@ static void start_piece(skd_listener *listener, ListenerStage stage) {
       listener->guessed_start == piece->start && count > listener->heard ? listener->heard : 0;
   listener->guessed_start = piece->start;
   listener->heard = stage == GUESSING ? count : 0;
-  listener->ids.count = listener->words.count = listener->shown_size = 0;
-  free_detokenizer(&listener->detokenizer);
-  append(&listener->trap, &listener->ids, usage->prompt, usage->given_count, sizeof(int32_t));
-  skd_request request = {.size = sizeof request,
-                         .ids = usage->prompt,
-                         .id_count = usage->given_count,
-                         .max_tokens = token_budget(listener),
-                         .threads = listener->options.threads,
-                         .samples = piece->samples + kept,
-                         .sample_count = count - kept,
-                         .kept_samples = kept};
-  skd_error error = {.size = sizeof error};
   listener->start = nanoseconds();
-  require(listener, start_steps(listener->session, &request, &error), &error);
-  listener->stage = stage;
+  start_request_for(listener, stage, count, kept);
+}
+
+// A vocabulary prompt must not sway the language, so that takes a request of its own.
+static bool must_detect_first(const skd_listener *listener) {
+  return listener->steer.is_on && listener->usage.given_count < listener->usage.prompt_count;
 }
 
 static bool wants_guess(skd_listener *listener) {
@@ -169,7 +207,7 @@ static void give_end(skd_listener *listener, skd_finish finish, skd_event *event
 
 static void cut(skd_listener *listener, skd_event *event) {
   if (next_piece(&listener->cutter, &listener->audio, &listener->piece))
-    start_piece(listener, DECODING);
+    start_piece(listener, must_detect_first(listener) ? DETECTING : DECODING);
   else if (listener->audio.has_ended)
     give_end(listener, SKD_STOPPED, event);
   else if (wants_guess(listener))
@@ -182,13 +220,19 @@ static void take_token(skd_listener *listener, const skd_event *step) {
   Trap *trap = &listener->trap;
   const Usage *usage = &listener->usage;
   listener->last_token = nanoseconds();
-  if (listener->ids.count == usage->prompt_count + 1) listener->first_token = listener->last_token;
+  if (listener->ids.count == listener->prompt_count + 1)
+    listener->first_token = listener->last_token;
   listener->has_stopped = is_stop(listener->model, step->token);
-  uint32_t id = (uint32_t)step->token;
   tokenizer_of(trap, listener->model);
-  if (!listener->has_stopped && (id < usage->first_timestamp || id >= usage->timestamp_end))
+  if (!listener->has_stopped && !is_timestamp(usage, step->token))
     add_token(trap, &listener->detokenizer, step->token, &listener->words);
   if (step->finish) finish_text(trap, &listener->detokenizer, &listener->words);
+}
+
+static void end_decoding(skd_listener *listener) {
+  count_times(listener);
+  listener->segment.end_id = listener->prompt_count;
+  listener->stage = DECODED;
 }
 
 static void decode(skd_listener *listener, skd_event *event) {
@@ -197,22 +241,30 @@ static void decode(skd_listener *listener, skd_event *event) {
   skd_error error = {.size = sizeof error};
   require(listener, next_step(listener->session, &step, &error), &error);
   if (step.kind != SKD_TOKEN) return;
+  if (listener->stage == DETECTING) {
+    end_steps(listener->session);
+    listener->usage.prompt[1] = step.token;
+    start_request_for(listener, DECODING, listener->piece.count, listener->piece.count);
+    return;
+  }
   append(trap, &listener->ids, &step.token, 1, sizeof step.token);
-  if (listener->ids.count <= listener->usage.prompt_count) {
+  if (listener->ids.count <= listener->prompt_count) {
     if (step.finish) fail(trap, SKD_DEVICE_FAILED, "the model stopped before its first token");
     return;
   }
   take_token(listener, &step);
   Bytes words = without_outer_space(bytes_in(&listener->words));
   if (step.finish) end_steps(listener->session);
-  if (listener->stage == DECODING) {
+  if (listener->steer.has_timestamps) {
+    if (step.finish) end_decoding(listener);
+  } else if (listener->stage == DECODING) {
     // Spaces are held back, so that the tokens' texts add up to the segment's.
     write_bytes(trap, slice_from(trap, words, listener->shown_size), &listener->text);
     listener->shown_size = words.size;
     event->kind = SKD_TOKEN;
     event->token = step.token;
     write_spoken_token(listener, step.token);
-    if (step.finish) listener->stage = DECODED;
+    if (step.finish) end_decoding(listener);
   } else if (step.finish) {
     write_bytes(trap, words, &listener->text);
     event->kind = SKD_PARTIAL;
@@ -222,14 +274,50 @@ static void decode(skd_listener *listener, skd_event *event) {
   }
 }
 
-static void give_segment(skd_listener *listener, skd_event *event) {
+static void give_segment(skd_listener *listener, Segment segment, skd_event *event) {
+  listener->segment = segment;
   write_bytes(&listener->trap, without_outer_space(bytes_in(&listener->words)), &listener->text);
   event->kind = SKD_SEGMENT;
-  event->finish = listener->has_stopped ? SKD_STOPPED : SKD_LENGTH;
-  event->start_s = (double)listener->piece.start / SAMPLE_RATE;
-  event->end_s = (double)(listener->piece.start + listener->piece.count) / SAMPLE_RATE;
+  event->finish = segment.is_cut ? SKD_LENGTH : SKD_STOPPED;
+  event->start_s = (double)segment.start / SAMPLE_RATE;
+  event->end_s = (double)segment.end / SAMPLE_RATE;
   write_segment(listener);
+}
+
+static void give_piece(skd_listener *listener, skd_event *event) {
+  const Piece *piece = &listener->piece;
+  Segment whole = {listener->prompt_count, listener->ids.count, piece->start,
+                   piece->start + piece->count, !listener->has_stopped};
+  give_segment(listener, whole, event);
   listener->stage = CUTTING;
+}
+
+static void spell(skd_listener *listener, const int32_t *ids, size_t count) {
+  Trap *trap = &listener->trap;
+  int32_t *spoken = keep(trap, &listener->scratch, count, sizeof *spoken);
+  size_t spoken_count = 0;
+  for (size_t i = 0; i < count; i++)
+    if (!is_timestamp(&listener->usage, ids[i])) spoken[spoken_count++] = ids[i];
+  listener->words.count = 0;
+  decode_ids(trap, tokenizer_of(trap, listener->model), spoken, spoken_count, &listener->words);
+}
+
+static void give_span(skd_listener *listener, skd_event *event) {
+  Piece *piece = &listener->piece;
+  const int32_t *ids = listener->ids.items;
+  size_t first = listener->segment.end_id, given = listener->prompt_count;
+  SpokenSpan span = span_at(&listener->usage, ids + given,
+                            listener->ids.count - given - listener->has_stopped, first - given);
+  spell(listener, ids + first, span.count);
+  // Whisper's times may pass the end of what it heard, but must not reach the next piece.
+  size_t limit = listener->cutter.is_finished ? listener->model->hearing.max_samples : piece->count;
+  Segment segment = {first, first + span.count, piece->start + smaller(span.start, limit),
+                     piece->start + smaller(span.end ? span.end : piece->count, limit),
+                     span.is_last && !span.resumes && !listener->has_stopped};
+  give_segment(listener, segment, event);
+  if (span.is_last) listener->stage = CUTTING;
+  if (span.resumes && span.end && keep_rest(&listener->cutter, piece, span.end))
+    start_piece(listener, DECODING);
 }
 
 static void next(void *context) {
@@ -242,7 +330,7 @@ static void next(void *context) {
   listener->text.count = listener->json.count = 0;
   skd_event event = {.kind = SKD_PROGRESS};
   if (listener->stage == DECODED)
-    give_segment(listener, &event);
+    (listener->steer.has_timestamps ? give_span : give_piece)(listener, &event);
   else if (listener->session->cancelled)
     give_end(listener, SKD_CANCELLED, &event);
   else
@@ -265,6 +353,7 @@ void skd_listener_cancel(skd_listener *listener) {
 void skd_listener_close(skd_listener *listener) {
   if (!listener) return;
   skd_session_close(listener->session);
+  free_steer(&listener->steer);
   free_resampler(&listener->audio);
   free_cutter(&listener->cutter);
   free_detokenizer(&listener->detokenizer);

@@ -4,10 +4,10 @@
 
 #include "engine/tables.h"
 #include "speech/cutter.h"
-#include "speech/usage.h"
+#include "speech/steering.h"
 #include "text/json_text.h"
 
-typedef enum { CUTTING, DECODING, GUESSING, DECODED, ENDED } ListenerStage;
+typedef enum { CUTTING, DETECTING, DECODING, GUESSING, DECODED, ENDED } ListenerStage;
 
 // What the result at the end is made of. The arrays hold JSON, with commas between their items.
 typedef struct {
@@ -19,6 +19,12 @@ typedef struct {
   int64_t busy, decoding, first_token;  // in nanoseconds
 } Transcript;
 
+typedef struct {
+  size_t first_id, end_id;  // among the listener's
+  uint64_t start, end;      // in samples
+  bool is_cut;
+} Segment;
+
 struct skd_listener {
   Trap trap;
   Arena arena, scratch;  // The second lasts for one event.
@@ -26,12 +32,15 @@ struct skd_listener {
   skd_session *session;
   skd_listener_options options;
   Usage usage;
+  Steer steer;
   Resampler audio;
   Cutter cutter;
 
   ListenerStage stage;
   Piece piece;
   Array ids;  // the piece's prompt, then its tokens
+  size_t prompt_count;
+  Segment segment;  // the latest of this piece
   Detokenizer detokenizer;
   Array words;  // the piece's text so far
   size_t shown_size;
@@ -50,4 +59,5 @@ void write_spoken_token(skd_listener *listener, int32_t token);
 void write_partial(skd_listener *listener);
 void write_segment(skd_listener *listener);  // It also adds the segment to the transcript.
 void write_transcript(skd_listener *listener);
+void count_times(skd_listener *listener);  // of the request that has just ended
 void free_transcript(Transcript *transcript);

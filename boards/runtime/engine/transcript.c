@@ -59,38 +59,42 @@ void write_partial(skd_listener *listener) {
 static void add_to_transcript(skd_listener *listener, Bytes segment, Bytes language) {
   Trap *trap = &listener->trap;
   Transcript *all = &listener->transcript;
-  size_t given = listener->usage.prompt_count;
+  const Segment *latest = &listener->segment;
   if (!all->segment_count++) {
-    list_ids(listener, 0, given, &all->first_prompt, 0);
+    list_ids(listener, 0, listener->prompt_count, &all->first_prompt, 0);
     all->first_language = language;
-    all->first_token = listener->first_token - listener->start;
   } else {
     write_text(trap, ", ", &all->segments);
   }
   write_bytes(trap, segment, &all->segments);
-  list_ids(listener, given, listener->ids.count, &all->token_ids, 0);
+  list_ids(listener, latest->first_id, latest->end_id, &all->token_ids, 0);
   if (all->text.count && listener->text.count) write_text(trap, "\n", &all->text);
   write_bytes(trap, bytes_in(&listener->text), &all->text);
-  all->is_cut |= !listener->has_stopped;
+  all->is_cut |= latest->is_cut;
+}
+
+void count_times(skd_listener *listener) {
+  Transcript *all = &listener->transcript;
+  if (!all->segment_count) all->first_token = listener->first_token - listener->start;
   all->busy += listener->last_token - listener->start;
   all->decoding += listener->last_token - listener->first_token;
-  all->decode_steps += listener->ids.count - given - 1;
+  all->decode_steps += listener->ids.count - listener->prompt_count - 1;
 }
 
 void write_segment(skd_listener *listener) {
-  const Piece *piece = &listener->piece;
+  const Segment *segment = &listener->segment;
   Array *json = &listener->json;
-  Bytes language = language_in(&listener->usage, listener->ids.items);
+  Bytes language = language_in(
+      &listener->usage, (const int32_t *)listener->ids.items + listener->steer.opening.count);
   write_text(&listener->trap, "{\"segment\": ", json);
   size_t start = json->count;
-  put_float(listener, "{\"start_s\": ", (double)piece->start / SAMPLE_RATE);
-  put_float(listener, ", \"end_s\": ", (double)(piece->start + piece->count) / SAMPLE_RATE);
+  put_float(listener, "{\"start_s\": ", (double)segment->start / SAMPLE_RATE);
+  put_float(listener, ", \"end_s\": ", (double)segment->end / SAMPLE_RATE);
   put_string(listener, ", \"text\": ", bytes_in(&listener->text));
   put_string(listener, ", \"language\": ", language);
-  put_ids(listener, ", \"prompt_ids\": ", 0, listener->usage.prompt_count);
-  put_ids(listener, ", \"token_ids\": ", listener->usage.prompt_count, listener->ids.count);
-  put_string(listener,
-             ", \"finish_reason\": ", bytes_of(listener->has_stopped ? "stop" : "length"));
+  put_ids(listener, ", \"prompt_ids\": ", 0, listener->prompt_count);
+  put_ids(listener, ", \"token_ids\": ", segment->first_id, segment->end_id);
+  put_string(listener, ", \"finish_reason\": ", bytes_of(segment->is_cut ? "length" : "stop"));
   write_text(&listener->trap, "}", json);
   if (listener->options.keeps_result)
     add_to_transcript(listener, slice_from(&listener->trap, bytes_in(json), start), language);

@@ -116,6 +116,7 @@ enum {
   SKD_NO_SPECULATION = 16,  // Compute one token a step. The tokens are the same either way.
   SKD_WITH_LOGPROBS = 32,   // Give each token's log-probability. This skips a two-stage head.
   SKD_LOOSE_SCHEMA = 64,    // Do not refuse keywords that cannot be enforced: you will check them.
+  SKD_WITH_TIMESTAMPS = 128,  // Whisper: hold its timestamps to their rules. The prompt must ask.
 };
 
 #define SKD_MOST_ALTERNATIVES 20
@@ -159,7 +160,8 @@ typedef struct {
   float temperature, top_p, min_p;
   float repetition_penalty, presence_penalty, frequency_penalty;
   size_t top_k;
-  // Never chosen; and never chosen as the first token.
+  // Never chosen; and never chosen as the first token. A speech model takes these too, in place of
+  // its own, which suit only its usual prompt.
   const int32_t *suppressed_ids;
   size_t suppressed_count;
   const int32_t *first_suppressed_ids;
@@ -182,7 +184,7 @@ typedef enum {
   SKD_TOOL_CALL = 4,    // After a reply's last token: one for each call that passed its checks.
   SKD_NEEDS_AUDIO = 5,  // A listener has done all that it can with what it was fed.
   SKD_PARTIAL = 6,      // A guess at the speech so far, which later events replace.
-  SKD_SEGMENT = 7,      // The final text of the speech between two pauses.
+  SKD_SEGMENT = 7,      // The final text of the speech between two pauses, or two timestamps.
 } skd_event_kind;
 
 typedef enum {
@@ -268,6 +270,10 @@ typedef struct {
   size_t threads;        // Default: the model's.
   size_t is_recording;   // 1 cuts as for a file, into fewer segments. Default: at each pause.
   size_t keeps_result;   // 1 gives SKD_END its `text` and `result`, which grow with the audio.
+  // 1 gives segments that are short enough for subtitles. Whisper times them itself, and then gives
+  // no SKD_TOKEN. Any other model's audio is cut at every pause.
+  size_t timestamps;
+  const char *prompt;  // For Whisper: UTF-8 text whose words and spellings it should prefer.
 } skd_listener_options;
 
 // `options` may be NULL.

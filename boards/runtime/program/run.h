@@ -13,9 +13,10 @@ typedef struct {
   bool is_streaming, as_json, wants_help;
   size_t max_tokens, threads;  // or 0
 
-  const char *audio;     // a path, "-" for stdin, or NULL for text
-  const char *language;  // or NULL
-  size_t sample_rate;    // of raw PCM, or 0
+  const Json *audio;      // a list of paths, with "-" for stdin; or NULL for text
+  const char *subtitles;  // "srt", "vtt" or NULL
+  const char *language;   // or NULL
+  size_t sample_rate;     // of raw PCM, or 0
 
   const char *prompt, *batch, *tools, *schema;  // or NULL
   const Json *request;                          // what the flags ask of libskd

@@ -10,8 +10,10 @@
 #include <unistd.h>
 
 #include "program/run.h"
+#include "program/subtitles.h"
 #include "speech/wav.h"
 #include "text/json_text.h"
+#include "text/utf8.h"
 
 enum { PIPE_BYTES = 1 << 20, MOST_WAITING_SAMPLES = 1 << 21 };
 
@@ -23,9 +25,11 @@ typedef struct {
   skd_listener *listener;
   skd_error error;
 
+  const char *path;
   int file;
   WavReader reader;
   Array samples, output;
+  Subtitles subtitles;
   bool is_live, has_ended, shows_guess, has_segments;
   size_t waiting_count;  // the samples that were fed since the listener last caught up
 } AudioRun;
@@ -41,7 +45,7 @@ static bool is_named_raw(const char *path) {
 
 static void open_audio(void *context) {
   AudioRun *run = context;
-  const char *path = run->options->audio;
+  const char *path = run->path;
   bool is_stdin = strcmp(path, "-") == 0;
   run->reader.name = is_stdin ? "The audio stream" : path;
   run->file = is_stdin ? STDIN_FILENO : open(path, O_RDONLY | O_CLOEXEC);
@@ -102,7 +106,9 @@ static void open_listener(AudioRun *run) {
                                  .partials = options->is_streaming && run->is_live,
                                  .max_tokens = options->max_tokens,
                                  .is_recording = !run->is_live,
-                                 .keeps_result = options->as_json || !run->is_live};
+                                 .keeps_result = options->as_json || !run->is_live,
+                                 .timestamps = options->subtitles != NULL,
+                                 .prompt = options->prompt};
   check(run, skd_listener_open(run->model, &chosen, &run->listener, &run->error));
   on_interrupt(cancel, run->listener);
   if (was_interrupted) cancel(run->listener);
@@ -132,17 +138,38 @@ static void show(AudioRun *run, const skd_event *event) {
   bool is_segment = event->kind == SKD_SEGMENT;
   if (options->as_json) {
     if (options->is_streaming) print_json(event->result);
+  } else if (options->subtitles) {
+    if (is_segment)
+      write_cue(&run->trap, &run->subtitles, event->start_s, event->end_s, text, &run->output);
+    print_text(bytes_in(&run->output));
+    run->output.count = 0;
   } else {
     show_guess(run, event->text, event->kind == SKD_PARTIAL ? text.size : 0);
     if (event->kind == (options->is_streaming ? SKD_TOKEN : SKD_SEGMENT)) print_text(text);
     if (is_segment && text.size) print_text(bytes_of("\n"));
   }
   run->has_segments |= is_segment;
-  if (is_segment && event->finish == SKD_LENGTH && !options->max_tokens)
-    note(
-        "The text for %.1f to %.1f s was cut off: it is longer than speech can be, and may "
-        "repeat. --max-tokens sets the limit.",
-        event->start_s, event->end_s);
+  if (is_segment && event->finish == SKD_LENGTH)
+    note("The text for %.1f to %.1f s was cut off%s. --max-tokens sets the limit.", event->start_s,
+         event->end_s,
+         options->max_tokens ? "" : ": it is longer than speech can be, and may repeat");
+}
+
+// A file's name need not be UTF-8.
+static const Json *json_text(AudioRun *run, const char *text) {
+  Json *string = new_json_string(&run->trap, &run->arena, bytes_of(text));
+  uint8_t *bytes = (uint8_t *)string->text.data;
+  for (size_t i = 0; !is_utf8(bytes_of(text)) && text[i]; i++)
+    if (bytes[i] >= 0x80) bytes[i] = '?';
+  return string;
+}
+
+static void print_result(AudioRun *run, const Json *result) {
+  Trap *trap = &run->trap;
+  run->output.count = 0;
+  write_json(trap, with_member(trap, &run->arena, result, "audio", json_text(run, run->path)),
+             &run->output);
+  print_json(as_string(trap, &run->output));
 }
 
 static void show_end(AudioRun *run, const skd_event *end) {
@@ -163,8 +190,7 @@ static void show_end(AudioRun *run, const skd_event *end) {
   if (!end->result) return;
   const Json *result = read_json_of_any_size(trap, arena, "the result", bytes_of(end->result));
   if (run->options->as_json) {
-    write_json(trap, with_member(trap, arena, result, "warnings", warnings.json), &run->output);
-    print_json(as_string(trap, &run->output));
+    print_result(run, with_member(trap, arena, result, "warnings", warnings.json));
   } else if (run->has_segments && !was_interrupted) {
     note("%.1f s of audio, real-time factor %.3f", read_double(member(result, "audio_s")->text),
          read_double(member(result, "real_time_factor")->text));
@@ -174,6 +200,10 @@ static void show_end(AudioRun *run, const skd_event *end) {
 static void transcribe(void *context) {
   AudioRun *run = context;
   open_listener(run);
+  if (run->options->subtitles && !run->options->as_json) {
+    run->subtitles.is_srt = !strcmp(run->options->subtitles, "srt");
+    print_text(bytes_of(subtitles_header(&run->subtitles)));
+  }
   for (skd_event event = {.size = sizeof event}; event.kind != SKD_END;) {
     if (event.kind == SKD_NEEDS_AUDIO) run->waiting_count = 0;
     for (bool must = event.kind == SKD_NEEDS_AUDIO && !was_interrupted; must || has_more_now(run);
@@ -189,18 +219,49 @@ static void transcribe(void *context) {
   }
 }
 
-int run_audio(const RunOptions *options) {
-  AudioRun run = {.options = options, .error.size = sizeof(skd_error), .file = -1};
-  int status = attempt(&run.trap, open_audio, &run) ? note_error(run.trap.message) : 0;
-  if (!status) status = !(run.model = open_run_model(options));
-  if (!status && attempt(&run.trap, transcribe, &run)) status = note_error(run.trap.message);
+static void print_failure(void *context) {
+  AudioRun *run = context;
+  JsonBuilder failure = build_json(&run->trap, &run->arena, JSON_OBJECT);
+  add_json_member(&failure, bytes_of("error"), json_text(run, run->trap.message));
+  print_result(run, failure.json);
+}
+
+static void print_heading(const RunOptions *options, const Json *path) {
+  print_text(bytes_of(path == options->audio->first ? "==> " : "\n==> "));
+  print_text(path->text);
+  print_text(bytes_of(" <==\n"));
+}
+
+// The model is opened for the first file that can be, so that a wrong path is told at once. Returns
+// the exit status, or -1 if the model cannot be opened.
+static int run_recording(const RunOptions *options, const char *path, skd_model **model) {
+  AudioRun run = {.options = options, .path = path, .error.size = sizeof(skd_error), .file = -1};
+  skd_status failure = attempt(&run.trap, open_audio, &run);
+  if (!failure && !*model) *model = open_run_model(options);
+  if (!failure && (run.model = *model)) failure = attempt(&run.trap, transcribe, &run);
+  int status = failure ? note_error(run.trap.message) : *model ? 0 : -1;
+  if (failure && options->as_json && options->audio->count > 1)
+    attempt(&run.trap, print_failure, &run);
   on_interrupt(NULL, NULL);
   skd_listener_close(run.listener);
-  close_run_model(run.model);
   if (run.file > STDIN_FILENO) close(run.file);
   free_wav_reader(&run.reader);
   free(run.samples.items);
   free(run.output.items);
   free_arena(&run.arena);
-  return was_interrupted ? EXIT_INTERRUPTED : status;
+  return status;
+}
+
+int run_audio(const RunOptions *options) {
+  skd_model *model = NULL;
+  bool has_failed = false;
+  int status = 0;
+  for (const Json *path = options->audio->first; path && status >= 0 && !was_interrupted;
+       path = path->next) {
+    if (options->audio->count > 1 && !options->as_json) print_heading(options, path);
+    status = run_recording(options, (const char *)path->text.data, &model);
+    has_failed |= status != 0;
+  }
+  close_run_model(model);
+  return was_interrupted ? EXIT_INTERRUPTED : has_failed;
 }

@@ -2,12 +2,14 @@
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <strings.h>
+#include <sys/stat.h>
 
 #include "program/run.h"
 #include "text/json_text.h"
 #include "text/utf8.h"
 
-typedef enum { ON, OFF, WORD, WORDS, PATH, INTEGER, COUNTING, NUMBER, VARIABLE } FlagKind;
+typedef enum { ON, OFF, WORD, WORDS, PATH, PATHS, INTEGER, COUNTING, NUMBER, VARIABLE } FlagKind;
 
 typedef struct {
   const char *name, *value;
@@ -25,7 +27,8 @@ static const Flag FLAGS[] = {
     {"prefix-cache-mb", "MB", INTEGER, "Disk for system prompts and tools; 0 for none."},
     {"speculation", "", ON, "Check guessed tokens several at a time. The default."},
     {"no-speculation", "", OFF, "Make one token a step. The reply is the same."},
-    {"audio", "FILE|-", PATH, "Transcribe a WAV file, or 16-bit mono PCM."},
+    {"audio", "FILE|-", PATHS, "Transcribe a WAV file, or 16-bit mono PCM. May be repeated."},
+    {"format", "FORMAT", WORD, "For audio: text, or subtitles as srt or vtt."},
     {"language", "CODE", WORD, "Whisper: the spoken language. Default: detect it."},
     {"sample-rate", "HZ", COUNTING, "The rate of raw PCM. Default: 16000."},
     // From here on they are only for text.
@@ -58,7 +61,7 @@ void print_run_help(void) {
   print_text(bytes_of(
       "Usage: skd run [OPTIONS] [PROMPT]\n\n"
       "Answers a prompt, or transcribes audio. With no PROMPT it reads stdin, or chats on a "
-      "terminal.\n\n"));
+      "terminal.\nWith --audio, PROMPT gives Whisper names and spellings to prefer.\n\n"));
   for (const Flag *flag = FLAGS; flag < FLAGS + COUNT(FLAGS); flag++) {
     char line[128];
     int width = 23 - (int)strlen(flag->name);
@@ -72,7 +75,7 @@ void print_run_help(void) {
 typedef struct {
   Trap *trap;
   Arena *arena;
-  JsonBuilder stops, variables;
+  JsonBuilder stops, recordings, variables;
   const Json *values[COUNT(FLAGS)];
   const char *text;  // a variable's value
   const Json *json;  // the same, if it is JSON
@@ -145,13 +148,14 @@ static const Json *add_variable(Parser *parser, const char *text) {
 static const Json *read_value(Parser *parser, const Flag *flag, const char *text) {
   if (flag->kind == INTEGER || flag->kind == COUNTING) return read_integer(parser, flag, text);
   if (flag->kind == NUMBER) return read_number(parser, flag, text);
-  if (flag->kind != PATH && !is_utf8(bytes_of(text)))
+  if (flag->kind != PATH && flag->kind != PATHS && !is_utf8(bytes_of(text)))
     fail(parser->trap, SKD_INVALID, "--%s is not UTF-8 text.", flag->name);
   if (flag->kind == VARIABLE) return add_variable(parser, text);
   const Json *string = new_json_string(parser->trap, parser->arena, bytes_of(text));
-  if (flag->kind != WORDS) return string;
-  add_json_item(&parser->stops, string);
-  return parser->stops.json;
+  if (flag->kind != WORDS && flag->kind != PATHS) return string;
+  JsonBuilder *list = flag->kind == WORDS ? &parser->stops : &parser->recordings;
+  add_json_item(list, string);
+  return list->json;
 }
 
 // Returns whether it took `next` too.
@@ -168,8 +172,6 @@ static bool read_flag(Parser *parser, const char *word, const char *next) {
     return false;
   }
   if (!joined && !next) fail(parser->trap, SKD_INVALID, "--%s needs a value.", flag->name);
-  if (equals(name, "audio") && parser->values[at])
-    fail(parser->trap, SKD_INVALID, "--audio takes one file.");
   parser->values[at] = read_value(parser, flag, joined ? joined + 1 : next);
   return !joined;
 }
@@ -184,10 +186,43 @@ static void require(const Parser *parser, const char *name, const char *needed) 
     fail(parser->trap, SKD_INVALID, "--%s needs --%s.", name, needed);
 }
 
+static const char *read_subtitles(const Parser *parser) {
+  const char *format = given_text(parser, "format");
+  if (!format || !strcmp(format, "text")) return NULL;
+  if (strcmp(format, "srt") && strcmp(format, "vtt"))
+    fail(parser->trap, SKD_INVALID, "--format takes text, srt or vtt, not '%s'.", format);
+  return format;
+}
+
+// `--audio a.wav b.wav` must not take the second file for a prompt.
+static bool names_recording(const char *prompt) {
+  static const char SUFFIXES[][6] = {".wav", ".flac", ".ogg", ".opus",
+                                     ".mp3", ".m4a",  ".raw", ".pcm"};
+  const char *suffix = strrchr(prompt, '.');
+  for (size_t i = 0; suffix && i < COUNT(SUFFIXES); i++)
+    if (!strcasecmp(suffix, SUFFIXES[i])) return true;
+  struct stat status;
+  return !strcmp(prompt, "-") || (stat(prompt, &status) == 0 && !S_ISDIR(status.st_mode));
+}
+
+static void check_audio(Trap *trap, const RunOptions *options) {
+  if (options->prompt && names_recording(options->prompt))
+    fail(trap, SKD_INVALID, "The prompt '%.300s' names a file. Put --audio before each recording.",
+         options->prompt);
+  if (options->subtitles && options->audio->count > 1 && !options->as_json)
+    fail(trap, SKD_INVALID, "--format %s takes one --audio, since subtitles are for one recording.",
+         options->subtitles);
+  size_t pipes = 0;
+  for (const Json *path = options->audio->first; path; path = path->next)
+    pipes += equals(path->text, "-");
+  if (pipes > 1)
+    fail(trap, SKD_INVALID, "stdin can be read only once, but `--audio -` is repeated.");
+}
+
 static void check_combination(const Parser *parser, const RunOptions *options) {
-  if (options->prompt && (options->batch || options->audio))
-    fail(parser->trap, SKD_INVALID, "--%s cannot be combined with a prompt.",
-         options->batch ? "batch" : "audio");
+  if (options->prompt && options->batch)
+    fail(parser->trap, SKD_INVALID, "--batch cannot be combined with a prompt.");
+  if (options->audio) check_audio(parser->trap, options);
   for (size_t at = flag_index(bytes_of("raw")); at < COUNT(FLAGS); at++)
     refuse_together(parser, "audio", FLAGS[at].name);
   refuse_together(parser, "batch", "stream");
@@ -195,13 +230,14 @@ static void check_combination(const Parser *parser, const RunOptions *options) {
   refuse_together(parser, "raw", "tools");
   require(parser, "language", "audio");
   require(parser, "sample-rate", "audio");
+  if (options->subtitles) require(parser, "format", "audio");
   if (!options->batch) require(parser, "logprobs", "json");
 }
 
 static const Json *as_request(const Parser *parser) {
   JsonBuilder request = build_json(parser->trap, parser->arena, JSON_OBJECT);
   for (size_t at = 0; at < COUNT(FLAGS); at++) {
-    if (!parser->values[at] || FLAGS[at].kind == PATH) continue;
+    if (!parser->values[at] || FLAGS[at].kind == PATH || FLAGS[at].kind == PATHS) continue;
     char *key = keep_text(parser->trap, parser->arena, FLAGS[at].kind == VARIABLE ? "%ss" : "%s",
                           FLAGS[at].name);
     for (char *dash; (dash = strchr(key, '-'));) *dash = '_';
@@ -212,12 +248,14 @@ static const Json *as_request(const Parser *parser) {
 
 RunOptions read_run_flags(Trap *trap, Arena *arena, int count, char **arguments) {
   Parser parser = {trap, arena, build_json(trap, arena, JSON_ARRAY),
+                   build_json(trap, arena, JSON_ARRAY),
                    .variables = build_json(trap, arena, JSON_OBJECT)};
   const char *prompt = NULL;
   bool takes_flags = true;
   for (int i = 0; i < count; i++) {
     const char *word = arguments[i];
     if (!takes_flags || word[0] != '-' || !word[1]) {
+      if (prompt && given(&parser, "audio") && names_recording(prompt)) continue;  // Refused below.
       if (prompt) fail(trap, SKD_INVALID, "Put the prompt in quotes: '%s' is a second one.", word);
       prompt = word;
     } else if (strcmp(word, "--") == 0) {
@@ -234,7 +272,8 @@ RunOptions read_run_flags(Trap *trap, Arena *arena, int count, char **arguments)
       .as_json = given(&parser, "json"),
       .max_tokens = given_count(&parser, "max-tokens"),
       .threads = given_count(&parser, "threads"),
-      .audio = given_text(&parser, "audio"),
+      .audio = given(&parser, "audio"),
+      .subtitles = read_subtitles(&parser),
       .language = given_text(&parser, "language"),
       .sample_rate = given_count(&parser, "sample-rate"),
       .prompt = prompt,

@@ -13,12 +13,17 @@ void open_cutter(Trap *trap, Cutter *cutter, size_t max_samples, Cutting cutting
   cutter->most_steps = max_samples < STEP ? 1 : max_samples / STEP;
   cutter->samples = allocate(trap, cutter->most_steps + 1, STEP * sizeof(float));
   cutter->powers = allocate(trap, cutter->most_steps, sizeof(Powers));
+  cutter->rest_powers = allocate(trap, cutter->most_steps, sizeof(Powers));
   open_meter(&cutter->meter);
+}
+
+static bool has_speech(const Powers *powers, size_t steps, const float *samples) {
+  return is_audible(powers, steps) && !is_breath(powers, steps, samples);
 }
 
 static bool offer(const Cutter *cutter, size_t steps, Piece *piece) {
   *piece = (Piece){cutter->start, cutter->samples, steps * STEP};
-  return is_audible(cutter->powers, steps) && !is_breath(cutter->powers, steps, cutter->samples);
+  return has_speech(cutter->powers, steps, cutter->samples);
 }
 
 static void drop_cut_steps(Cutter *cutter) {
@@ -55,7 +60,8 @@ static size_t cut_at_pause(const Cutter *cutter) {
   size_t steps = cutter->steps, pause = smaller(steps, is_live ? PAUSE_STEPS : LONG_PAUSE_STEPS);
   if (has_changes(cutter->powers + steps - pause, pause)) return 0;
   if (has_changes(cutter->powers, steps)) return steps;
-  return is_live && !is_audible(cutter->powers, steps) ? steps - smaller(steps, CHANGE_STEPS) : 0;
+  bool trims = is_live || (cutter->trims && cutter->start);
+  return trims && !is_audible(cutter->powers, steps) ? steps - smaller(steps, CHANGE_STEPS) : 0;
 }
 
 bool next_piece(Cutter *cutter, Resampler *audio, Piece *piece) {
@@ -76,9 +82,9 @@ bool next_piece(Cutter *cutter, Resampler *audio, Piece *piece) {
       cutter->has_new_step = true;
     } else {
       cutter->is_finished = true;
-      bool has_speech = unfinished_piece(cutter, piece);
+      bool is_heard = unfinished_piece(cutter, piece);
       piece->count += cutter->rest;
-      return has_speech;
+      return is_heard;
     }
     if (cutter->cut_steps && offer(cutter, cutter->cut_steps, piece)) return true;
   }
@@ -89,7 +95,17 @@ bool unfinished_piece(const Cutter *cutter, Piece *piece) {
   return offer(cutter, cutter->steps, piece);
 }
 
+bool keep_rest(Cutter *cutter, Piece *piece, size_t offset) {
+  if (offset >= piece->count) return false;
+  *piece = (Piece){piece->start + offset, piece->samples + offset, piece->count - offset};
+  size_t steps = piece->count / STEP;
+  for (size_t i = 0; i < steps; i++)
+    cutter->rest_powers[i] = measure_step(&cutter->meter, piece->samples + i * STEP);
+  return has_speech(cutter->rest_powers, steps, piece->samples);
+}
+
 void free_cutter(Cutter *cutter) {
+  free(cutter->rest_powers);
   free(cutter->samples);
   free(cutter->powers);
 }

@@ -15,10 +15,11 @@ typedef enum { AT_NO_PAUSE, AT_LONG_PAUSES, AT_EVERY_PAUSE } Cutting;
 
 typedef struct {
   Cutting cutting;
+  bool trims;  // It leaves out the rest of a long pause.
   Meter meter;
   uint64_t start;
   float *samples;  // `steps` whole steps, then `rest` samples
-  Powers *powers;
+  Powers *powers, *rest_powers;
   size_t most_steps, steps, rest;
   size_t cut_steps;  // those that the next call drops
   bool has_new_step, is_finished;
@@ -30,4 +31,7 @@ void open_cutter(Trap *trap, Cutter *cutter, size_t max_samples, Cutting cutting
 bool next_piece(Cutter *cutter, Resampler *audio, Piece *piece);
 // After next_piece has returned false: the next piece so far, if it has something to hear.
 bool unfinished_piece(const Cutter *cutter, Piece *piece);
+// Drops the first `offset` samples of the latest piece. Returns whether the rest has something to
+// hear.
+bool keep_rest(Cutter *cutter, Piece *piece, size_t offset);
 void free_cutter(Cutter *cutter);

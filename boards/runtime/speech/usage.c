@@ -6,26 +6,26 @@
 
 enum { LONGEST_LANGUAGE = 64, LONGEST_FILTER = 1 << 10 };
 
-static const Json *of_kind(Trap *trap, const Json *value, JsonKind kind) {
+const Json *setting_of_kind(Trap *trap, const Json *value, JsonKind kind) {
   if (!value || value->kind != kind) damaged(trap, "a speech setting is missing");
   return value;
 }
 
-static int32_t integer_in(Trap *trap, const Json *value, int32_t least) {
+int32_t integer_setting(Trap *trap, const Json *value, int32_t least) {
   int64_t integer;
-  if (!read_int64(of_kind(trap, value, JSON_NUMBER)->text, &integer) || integer < least ||
+  if (!read_int64(setting_of_kind(trap, value, JSON_NUMBER)->text, &integer) || integer < least ||
       integer > INT32_MAX)
     damaged(trap, "a speech setting is out of range");
   return (int32_t)integer;
 }
 
 static Filter read_filter(Trap *trap, Arena *arena, const Json *settings) {
-  const Json *values = of_kind(trap, member(settings, "values"), JSON_ARRAY);
-  float one = (float)integer_in(trap, member(settings, "one"), 1);
+  const Json *values = setting_of_kind(trap, member(settings, "values"), JSON_ARRAY);
+  float one = (float)integer_setting(trap, member(settings, "one"), 1);
   Filter filter = {.values = keep(trap, arena, values->count, sizeof(float)),
-                   .steps = (size_t)integer_in(trap, member(settings, "steps"), 1)};
+                   .steps = (size_t)integer_setting(trap, member(settings, "steps"), 1)};
   for (const Json *value = values->first; value; value = value->next)
-    filter.values[filter.count++] = (float)integer_in(trap, value, INT32_MIN) / one;
+    filter.values[filter.count++] = (float)integer_setting(trap, value, INT32_MIN) / one;
   if (filter.steps > filter.count || filter.count / filter.steps > LONGEST_FILTER)
     damaged(trap, "the resampling filter is too short or too long");
   return filter;
@@ -69,24 +69,28 @@ static const Json *language_id(Trap *trap, const Json *settings, const char *lan
 }
 
 Usage read_usage(Trap *trap, Arena *arena, const Json *settings, const char *language) {
-  const Json *speed = of_kind(trap, member(settings, "tokens_per_second"), JSON_NUMBER);
+  const Json *speed = setting_of_kind(trap, member(settings, "tokens_per_second"), JSON_NUMBER);
   Usage usage = {
-      .languages = of_kind(trap, member(settings, "languages"), JSON_OBJECT),
-      .first_timestamp = (uint32_t)integer_in(trap, member(settings, "first_timestamp"), 0),
-      .timestamp_end = (uint32_t)integer_in(trap, member(settings, "timestamp_end"), 0),
+      .languages = setting_of_kind(trap, member(settings, "languages"), JSON_OBJECT),
+      .first_timestamp = (uint32_t)integer_setting(trap, member(settings, "first_timestamp"), 0),
+      .timestamp_end = (uint32_t)integer_setting(trap, member(settings, "timestamp_end"), 0),
       .tokens_per_second = read_double(speed->text),
       .filter = read_filter(trap, arena, member(settings, "filter")),
+      .steering = member(settings, "steering"),
   };
-  const Json *prompt = of_kind(trap, member(settings, "prompt"), JSON_ARRAY);
+  const Json *prompt = setting_of_kind(trap, member(settings, "prompt"), JSON_ARRAY);
   if (prompt->count > LONGEST_SPEECH_PROMPT ||
       !(usage.tokens_per_second > 0 && usage.tokens_per_second < 1000))
     damaged(trap, "a speech setting is out of range");
-  usage.prompt_count = prompt->count;
+  usage.given_count = prompt->count;
   const Json *chosen = language ? language_id(trap, settings, language) : NULL;
   for (const Json *each = prompt->first; each; each = each->next) {
-    const Json *id = chosen && usage.given_count == 1 ? chosen : each;
-    if (id->kind == JSON_NULL) break;
-    usage.prompt[usage.given_count++] = integer_in(trap, id, 0);
+    size_t at = usage.prompt_count++;
+    const Json *id = chosen && at == 1 ? chosen : each;
+    if (id->kind == JSON_NULL)
+      usage.given_count = smaller(usage.given_count, at);
+    else
+      usage.prompt[at] = integer_setting(trap, id, 0);
   }
   return usage;
 }

@@ -67,9 +67,9 @@ static void write_sound(void *context) {
   }
 }
 
-static void write_cuts(Job *job, size_t most, Cutting cutting) {
-  Cutter cutter = {0};
-  open_cutter(&job->trap, &cutter, most, cutting);
+static void write_cuts(Job *job, size_t most, int cutting) {
+  Cutter cutter = {.trims = cutting > AT_EVERY_PAUSE};
+  open_cutter(&job->trap, &cutter, most, cutter.trims ? AT_LONG_PAUSES : (Cutting)cutting);
   open_resampler(&job->trap, &job->resampler, filter_of(job, NULL), SAMPLE_RATE);
   const float *samples = (const float *)job->input.data;
   for (size_t at = 0; !job->resampler.has_ended;) {

@@ -27,7 +27,8 @@ SOUND = babble(RATE // 2 + 1)
 WAV = encode(SOUND, "WAV")
 NOTE = b"note" + struct.pack("<I", 3001) + b"x" * 3002
 SETTINGS = speech_settings(
-    Usage(prompt=(1, None, 4), languages={"en": 2, "de": 3}, max_samples=RATE, tokens_per_second=2)
+    Usage(prompt=(1, None, 4), languages={"en": 2, "de": 3}, max_samples=RATE, tokens_per_second=2),
+    vocab_size=9,
 )
 
 
@@ -122,6 +123,8 @@ REFUSED = {
     "0 channels": WAV[:22] + bytes(2) + WAV[24:],
     "24-bit samples in frames of 4": WAV[:32] + struct.pack("<HH", 4, 24) + WAV[36:],
     "past the 0.5 s": WAV * 2,
+    "past the 0.5 s that": WAV + encode(SOUND[:999], "WAV"),
+    "past the 0.5 s that its": WAV + NOTE + WAV[36:],
     "several files joined": encode(SOUND, "RF64") * 2,
     "recorder was interrupted": WAV + b"luck" * 9000,
     "formats differ": streamed(WAV) + encode(SOUND, "WAV", rate=8000),
@@ -167,13 +170,13 @@ def assorted_sounds(random):
     return np.concatenate(parts).astype(np.float32)
 
 
-@pytest.mark.parametrize("cutting", range(3), ids=["no pause", "long pauses", "every pause"])
+@pytest.mark.parametrize("cutting", range(4), ids=["no pause", "long", "every", "long, trimmed"])
 def test_cuts_are_the_host_s(checks, cutting):
     sounds = [assorted_sounds(np.random.RandomState(seed)) for seed in range(2 * EFFORT)]
     sounds += [conversation(np.random.RandomState(0))[0], babble(4 * RATE + 1), SOUND[:100]]
     limits = cycle([30 * RATE, 5 * RATE, 9 * RATE, 4 * RATE, 1000])
     for sound, most in zip(sounds, limits, strict=False):
-        cutter = Cutter(most, live=cutting == 2, at_long_pauses=cutting == 1)
+        cutter = Cutter(most, live=cutting == 2, at_long_pauses=cutting % 2, trims=cutting == 3)
         spans = [f"{x.start} {x.start + len(x.samples)}" for x in cutter.pieces([sound])]
         assert checks(sound.tobytes(), "cut", most, cutting).stdout.decode().splitlines() == spans
 

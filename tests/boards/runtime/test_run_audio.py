@@ -45,7 +45,7 @@ def skd(bundle, *arguments, runner="address", stdin=b"", status=0, **variables):
 
 
 def comparable(result):
-    return {key: value is None if key in TIMED else value for key, value in result.items()}
+    return {key: x is None if key in TIMED else x for key, x in result.items() if key != "audio"}
 
 
 def on_host(bundle, audio, **options):

@@ -21,6 +21,7 @@ from tests.support.speech_checkpoints import RATE, babble, silence
 
 SOUND = np.concatenate([babble(RATE), silence(2), babble(RATE, seed=1)])
 WAV = encode(SOUND, "WAV", "PCM_16")
+LONG = babble(6 * RATE)
 FORMAT = {"rate": RATE, "width": 2, "channels": 1}
 
 
@@ -45,6 +46,7 @@ def test_every_format_gives_the_host_s_transcript(server, tmp_path):
     expected = on_host(tmp_path)
     line = expected.text.replace("\n", " ")
     assert upload(server).text == line and upload(server, response_format="text") == f"{line}\n"
+    expected = on_host(tmp_path, timestamps=True)
     verbose = upload(server, response_format="verbose_json", timestamp_granularities=["segment"])
     assert verbose.duration == expected.audio_s
     assert [(x.start, x.end, x.text, x.tokens) for x in verbose.segments] == [
@@ -62,8 +64,10 @@ def test_other_audio_goes_through_ffmpeg_or_is_refused_with_that_advice(server, 
     assert upload(server, encode(samples, "FLAC")).text == upload(server).text
     mp3 = encode(SOUND, "MP3", rate=32000)
     assert upload(server, mp3, response_format="verbose_json").duration == pytest.approx(2, abs=0.1)
-    with pytest.raises(openai.BadRequestError, match="ffmpeg could not"):
-        upload(server, b"OggS" + bytes(99))
+    holed = [x[:-6000] + bytes(99) + x[-5901:] for x in (encode(LONG, "OGG"), encode(LONG, "FLAC"))]
+    for damaged in (b"OggS" + bytes(99), *holed):
+        with pytest.raises(openai.BadRequestError, match="ffmpeg could not"):
+            upload(server, damaged)
     with (
         skd_serve([tiny_bundle("whisper")], runner="host", PATH=str(tmp_path)) as without,
         pytest.raises(openai.BadRequestError, match="install ffmpeg"),
@@ -77,7 +81,8 @@ def test_other_audio_goes_through_ffmpeg_or_is_refused_with_that_advice(server, 
         (b"#EXTM3U\nsound.wav\n" * 9, {}, "not audio"),
         (WAV[:9999], {}, "header gives"),
         (WAV, {"language": "xx"}, "language"),
-        (WAV, {"prompt": "Names"}, "prompt"),
+        (WAV, {"prompt": "Names, " * 20}, "Shorten it"),
+        (WAV, {"prompt": "a\0b"}, "NUL"),
         (WAV, {"temperature": 0.5}, "temperature"),
         (WAV, {"timestamp_granularities": ["word"]}, "segments"),
     ],
@@ -90,6 +95,8 @@ def test_what_cannot_be_honoured_is_refused(server, data, options, cause):
 
 def test_a_missing_file_or_model_is_named(server):
     assert b"no file" in server.exchange(form(model=b"any"))
+    twice = form(file=WAV, fil2=WAV).replace(b'"fil2"', b'"file"')
+    assert b"several files" in server.exchange(twice)
     status, _, answer = server.request("POST", CHAT, chat_body("Hi"))
     assert status == 404 and "no language model" in json.loads(answer)["error"]["message"]
 

@@ -144,6 +144,8 @@ def test_mistakes_name_their_cause(whisper, moonshine):
         transcribe(whisper, babble(RATE), language="xx")
     with pytest.raises(SkdeployError, match="has one language"):
         transcribe(moonshine, babble(RATE), language="de")
+    with pytest.raises(SkdeployError, match="takes no prompt"):
+        transcribe(moonshine, babble(RATE), prompt="Ada")
     with pytest.raises(SkdeployError, match="at least 1"):
         transcribe(whisper, babble(RATE), max_tokens=0)
     with connect(tiny_bundle()) as text, pytest.raises(SkdeployError, match="takes no audio"):
@@ -170,7 +172,29 @@ def test_run_streams_a_file_as_text_or_json(tmp_path):
     assert "".join(token["text"] for token in tokens) == result["text"]
     assert (result["prompt_ids"], result["language"]) == (case["prompt_ids"], "fr")
     assert result["segments"] == [segment["segment"]]
-    assert skdeploy(*command).stdout == result["text"] + "\n"
+    shown = skdeploy(*command)
+    assert shown.stdout == result["text"] + "\n" and "was cut off" in shown.stderr
+
+
+def test_run_takes_several_files_and_goes_on_after_a_bad_one(whisper, tmp_path):
+    first, short = (saved(babble(2 * RATE, x), tmp_path / f"{x}.wav") for x in range(2))
+    short.write_bytes(short.read_bytes()[: 2 * RATE + 44])
+    flags = "--audio", first, "--audio", tmp_path / "none.wav", "--audio", short
+    done = skdeploy(*run(WHISPER), *flags, "--json", status=1)
+    results = [json.loads(line) for line in done.stdout.splitlines()]
+    assert [x["audio"] for x in results] == [*map(str, flags[1::2])]
+    assert [x["text"] for x in results[::2]] == [
+        transcribe(whisper, x).text for x in (first, short)
+    ]
+    assert "No such file" in results[1]["error"]
+    assert "warning: The audio ends after 1.0 s" in done.stderr
+    assert "before each" in skdeploy(*run(WHISPER), "--audio", first, short, status=2).stderr
+
+
+def test_the_language_may_change_at_a_long_pause(whisper):
+    sound = np.concatenate([babble(RATE), silence(1.5), babble(RATE, seed=1)])
+    for language, count in [(None, 2), ("de", 1)]:
+        assert len(transcribe(whisper, sound, language=language, max_tokens=2).segments) == count
 
 
 def test_run_explains_silence_and_a_file_that_is_not_audio(tmp_path):

@@ -31,6 +31,11 @@ def test_f32_gives_the_tokens_of_transformers(tmp_path):
             [segment] = transcribe(deployment, speech.speak(case["text"], case["voice"])).segments
             assert segment.prompt_ids == case["prompt_ids"]
             assert (segment.token_ids, segment.text) == (case["token_ids"], case["heard"])
+        for case in speech.reference("whisper_tiny_steered"):
+            heard = transcribe(deployment, speech.read_aloud(case["sentences"]), **case["options"])
+            assert [x.text for x in heard.segments] == case["texts"]
+            if case["options"]["timestamps"]:
+                assert speech.timed_ids(heard) == case["segments"]
 
 
 def test_q8_makes_as_few_errors_as_transformers(q8):

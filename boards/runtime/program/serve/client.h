@@ -32,7 +32,8 @@ typedef struct {
   skd_listener *listener;
   WavReader wav;
   Array samples, scores;
-  int converter, converted;  // ffmpeg's process and its output, or 0
+  int converter, converted, complaints;  // ffmpeg's process, stdout and stderr, or 0
+  bool heeds_complaints;
 } Client;
 
 // client.c
@@ -79,7 +80,7 @@ skd_session *choose_session(Client *client, const Json *messages, bool is_stream
 
 // hearing.c. The first two need the speech model's turn, and give it back. They return the
 // listener's result.
-const Json *hear_file(Client *client, Bytes file, const char *language);
+const Json *hear_file(Client *client, Bytes file, skd_listener_options options);
 const Json *hear_pcm(Client *client, Bytes frames, PcmFormat format, const char *language);
 Bytes spoken_text(Client *client, const Json *result);  // on one line
 

@@ -38,8 +38,8 @@ static int file_in_memory(Bytes content) {
   return file;
 }
 
-static int spawn(pid_t *process, const char *format, int input, int output) {
-  const char *words[] = {"ffmpeg", "-nostdin", "-v",   "quiet",           "-xerror",
+static int spawn(pid_t *process, const char *format, int input, int output, int errors) {
+  const char *words[] = {"ffmpeg", "-nostdin", "-v",   "error",           "-xerror",
                          "-f",     format,     "-i",   "/proc/self/fd/0", "-vn",
                          "-ar",    "16000",    "-c:a", "pcm_s16le",       "-f",
                          "wav",    "pipe:1",   NULL};
@@ -48,19 +48,27 @@ static int spawn(pid_t *process, const char *format, int input, int output) {
   if (error) return error;
   error = posix_spawn_file_actions_adddup2(&actions, input, STDIN_FILENO);
   if (!error) error = posix_spawn_file_actions_adddup2(&actions, output, STDOUT_FILENO);
+  if (!error) error = posix_spawn_file_actions_adddup2(&actions, errors, STDERR_FILENO);
   if (!error) error = posix_spawnp(process, "ffmpeg", &actions, NULL, (char **)words, environ);
   posix_spawn_file_actions_destroy(&actions);
   return error;
 }
 
 void start_converter(Client *client, Bytes file, const char *format) {
-  int input = file_in_memory(file), output[2];
+  int input = file_in_memory(file), output[2], errors[2];
   pid_t process = 0;
-  int error = input < 0 || pipe2(output, O_CLOEXEC) != 0 ? errno : 0;
+  // What does not fit in the pipe for errors is dropped.
+  int error = input < 0 || pipe2(errors, O_CLOEXEC | O_NONBLOCK) != 0 ? errno : 0;
   if (!error) {
-    error = spawn(&process, format, input, output[1]);
-    close(output[1]);
-    client->converted = output[0];
+    client->complaints = errors[0];
+    client->heeds_complaints = !strcmp(format, "ogg") || !strcmp(format, "flac");
+    error = pipe2(output, O_CLOEXEC) != 0 ? errno : 0;
+    if (!error) {
+      error = spawn(&process, format, input, output[1], errors[1]);
+      close(output[1]);
+      client->converted = output[0];
+    }
+    close(errors[1]);
   }
   if (input >= 0) close(input);
   if (error == ENOENT || error == EACCES)
@@ -76,6 +84,10 @@ bool end_converter(Client *client) {
   if (client->converted) close(client->converted);
   while (client->converter && waitpid(client->converter, &status, 0) < 0 && errno == EINTR)
     continue;
-  client->converter = client->converted = 0;
-  return status == 0;
+  // ffmpeg skips a damaged stretch of some formats, and still exits with 0.
+  char first;
+  bool has_skipped = client->heeds_complaints && read(client->complaints, &first, 1) > 0;
+  if (client->complaints) close(client->complaints);
+  client->converter = client->converted = client->complaints = client->heeds_complaints = 0;
+  return status == 0 && !has_skipped;
 }

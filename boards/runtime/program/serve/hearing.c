@@ -2,6 +2,7 @@
 #include <errno.h>
 #include <unistd.h>
 
+#include "program/run.h"
 #include "program/serve/client.h"
 
 enum { PIECE_BYTES = 1 << 15 };
@@ -47,7 +48,7 @@ static bool read_converted(Source *source) {
   ssize_t count = read(client->converted, bytes, sizeof bytes);
   if (count < 0 && errno == EINTR) return true;
   if (count > 0) return add_wav(source, (Bytes){bytes, (size_t)count});
-  if (!end_converter(client)) refuse(client, 400, NULL, "ffmpeg could not read the audio.");
+  if (!end_converter(client)) refuse(client, 400, NULL, "ffmpeg could not read all of the audio.");
   return add_wav(source, bytes_of(""));
 }
 
@@ -62,16 +63,14 @@ static bool read_frames(Source *source) {
   return piece.size;
 }
 
-static const Json *hear(Source *source, const char *language) {
+static const Json *hear(Source *source, skd_listener_options options) {
   Client *client = source->client;
   Array *samples = &client->samples;
   bool has_more = true;
   while (has_more && !samples->count) has_more = source->read(source);
-  skd_listener_options options = {.size = sizeof options,
-                                  .sample_rate = source->format.rate,
-                                  .language = language,
-                                  .is_recording = true,
-                                  .keeps_result = true};
+  options.size = sizeof options;
+  options.sample_rate = source->format.rate;
+  options.is_recording = options.keeps_result = true;
   skd_error error = {.size = sizeof error};
   require(client, skd_listener_open(client->served->model, &options, &client->listener, &error),
           &error);
@@ -79,6 +78,10 @@ static const Json *hear(Source *source, const char *language) {
   while (event.kind != SKD_END) {
     require_client(client);
     require(client, skd_listener_next(client->listener, &event, &error), &error);
+    // Neither protocol has a place for this.
+    if (event.kind == SKD_SEGMENT && event.finish == SKD_LENGTH)
+      note("warning: The text for %.1f to %.1f s of a recording was cut off.", event.start_s,
+           event.end_s);
     if (event.kind != SKD_NEEDS_AUDIO) continue;
     while (has_more && !samples->count) has_more = source->read(source);
     require(client,
@@ -93,16 +96,17 @@ static const Json *hear(Source *source, const char *language) {
   return result;
 }
 
-const Json *hear_file(Client *client, Bytes file, const char *language) {
+const Json *hear_file(Client *client, Bytes file, skd_listener_options options) {
   const char *format = compressed_format(file);
   client->wav.name = "The file";
   if (format) start_converter(client, file, format);
-  return hear(&(Source){client, file, .read = format ? read_converted : read_upload}, language);
+  return hear(&(Source){client, file, .read = format ? read_converted : read_upload}, options);
 }
 
 const Json *hear_pcm(Client *client, Bytes frames, PcmFormat format, const char *language) {
   frames.size -= frames.size % frame_size(&format);
-  return hear(&(Source){client, frames, format, read_frames}, language);
+  return hear(&(Source){client, frames, format, read_frames},
+              (skd_listener_options){.language = language});
 }
 
 Bytes spoken_text(Client *client, const Json *result) {

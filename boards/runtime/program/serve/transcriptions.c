@@ -1,5 +1,8 @@
 // /v1/audio/transcriptions.
+#include "engine/tables.h"
 #include "program/serve/http.h"
+#include "program/subtitles.h"
+#include "speech/steering.h"
 #include "text/calls/scan.h"
 
 #define TEXT_TYPE "text/plain; charset=utf-8"
@@ -11,6 +14,13 @@ static Bytes field_of(const Part *parts, const char *name) {
   return (Bytes){0};
 }
 
+static const char *text_of(Client *client, const Part *parts, const char *name) {
+  Bytes text = field_of(parts, name);
+  if (!text.size) return NULL;
+  if (memchr(text.data, 0, text.size)) refuse(client, 400, NULL, "%s holds a NUL character.", name);
+  return (const char *)keep_bytes(&client->trap, &client->arena, text).data;
+}
+
 static bool asks_for(const Part *part, const char *name, const char *unless) {
   Bytes value = without_spaces(part->content);
   return equals(part->name, name) && value.size && !is_same_word(value, unless);
@@ -19,9 +29,11 @@ static bool asks_for(const Part *part, const char *name, const char *unless) {
 // Ignoring these would give an answer other than the one asked for.
 static void refuse_what_is_lacking(Client *client, const Part *parts) {
   for (; parts; parts = parts->next) {
+    if (equals(parts->name, "file") && field_of(parts->next, "file").data)
+      refuse(client, 400, NULL, "The form has several files. Send one at a time.");
     bool samples = equals(parts->name, "temperature") &&
                    place_past(parts->content, 0, "0. ") < parts->content.size;
-    if (samples || asks_for(parts, "prompt", "") || asks_for(parts, "stream", "false"))
+    if (samples || asks_for(parts, "stream", "false"))
       refuse(client, 400, NULL, "%.*s is not supported for audio", TEXT(parts->name));
     if (asks_for(parts, "timestamp_granularities[]", "segment"))
       refuse(client, 400, NULL, "Only segments have timestamps.");
@@ -41,35 +53,12 @@ static double seconds_of(const Json *object, const char *key) {
   return read_double(member(object, key)->text);
 }
 
-static void put_time(Client *client, double seconds, bool is_srt) {
-  uint64_t ms = (uint64_t)(seconds * 1000 + 0.5);
-  put(client, "%02d:%02d:%02d%c%03d", (int)(ms / 3600000), (int)(ms / 60000 % 60),
-      (int)(ms / 1000 % 60), is_srt ? ',' : '.', (int)(ms % 1000));
-}
-
-// A cue ends at a blank line, and WebVTT's are markup.
-static void put_cue_text(Client *client, Bytes text, bool is_srt) {
-  for (size_t i = 0; i < text.size; i++) {
-    uint8_t byte = text.data[i];
-    if (!is_srt && is_byte_among(text, i, "&<>"))
-      put(client, byte == '&' ? "&amp;" : byte == '<' ? "&lt;" : "&gt;");
-    else
-      put(client, "%c", byte < ' ' ? ' ' : byte);
-  }
-}
-
 static void put_subtitles(Client *client, const Json *result, bool is_srt) {
-  size_t number = 0;
-  if (!is_srt) put(client, "WEBVTT\n\n");
-  for (const Json *each = first_spoken(result); each; each = next_spoken(each->next)) {
-    if (is_srt) put(client, "%zu\n", ++number);
-    put_time(client, seconds_of(each, "start_s"), is_srt);
-    put(client, " --> ");
-    put_time(client, seconds_of(each, "end_s"), is_srt);
-    put(client, "\n");
-    put_cue_text(client, member(each, "text")->text, is_srt);
-    put(client, "\n\n");
-  }
+  Subtitles file = {.is_srt = is_srt};
+  put(client, "%s", subtitles_header(&file));
+  for (const Json *each = member(result, "segments")->first; each; each = each->next)
+    write_cue(&client->trap, &file, seconds_of(each, "start_s"), seconds_of(each, "end_s"),
+              member(each, "text")->text, &client->output);
 }
 
 // The SDK's type requires three scores that greedy decoding does not compute. They are 0.
@@ -99,7 +88,7 @@ void transcribe(Exchange *exchange) {
   Bytes type = header_of(exchange, "content-type");
   Bytes body = receive_http_body(exchange, LARGEST_AUDIO);
   const Part *parts = read_form(client, type.data ? type : bytes_of(""), body);
-  Bytes file = field_of(parts, "file"), language = field_of(parts, "language");
+  Bytes file = field_of(parts, "file");
   Bytes format = field_of(parts, "response_format");
   bool is_srt = equals(format, "srt"), is_verbose = equals(format, "verbose_json");
   bool is_json = !format.size || equals(format, "json") || is_verbose;
@@ -108,11 +97,14 @@ void transcribe(Exchange *exchange) {
   if (!file.size) refuse(client, 400, NULL, "The form has no file, or it is empty.");
   refuse_what_is_lacking(client, parts);
 
-  take_model(client, SPEECH);
-  const Json *result = hear_file(
-      client, file,
-      language.size ? (const char *)keep_bytes(&client->trap, &client->arena, language).data
-                    : NULL);
+  skd_listener_options options = {.language = text_of(client, parts, "language"),
+                                  .prompt = text_of(client, parts, "prompt")};
+
+  const skd_model *model = take_model(client, SPEECH)->model;
+  // An older bundle's subtitles keep the times of its pieces.
+  options.timestamps = (is_verbose || is_srt || equals(format, "vtt")) &&
+                       !predates_steering(settings_of(&client->trap, model, "speech"));
+  const Json *result = hear_file(client, file, options);
   if (is_json) {
     put_string(client, "{\"text\": ", spoken_text(client, result));
     if (is_verbose) put_details(client, result);
