@@ -9,6 +9,7 @@ from itertools import takewhile
 from pathlib import Path
 
 from ...boards.protocol import Request
+from ...export.arguments import checked
 from ...export.errors import SkdeployError
 from ...export.speech_languages import language_id
 from ...export.speech_usage import SAMPLE_RATE, Usage
@@ -33,6 +34,7 @@ _SPARE_TOKENS = 8
 Event = Partial | Token | Segment
 
 
+@checked
 def transcribe(
     deployment: Deployment,
     audio: Audio,
@@ -96,6 +98,7 @@ class Transcription(Closing):
     no `Token`s, since it may take some back. Any other model's audio is cut at every pause.
     """
 
+    @checked
     def __init__(
         self,
         deployment: Deployment,
@@ -108,9 +111,6 @@ class Transcription(Closing):
         prompt: str | None = None,
         timestamps: bool = False,
     ) -> None:
-        for name, text in {"language": language, "prompt": prompt}.items():
-            if not isinstance(text, str | None):
-                raise SkdeployError(f"{name} must be a string, not {type(text).__name__}.")
         if max_tokens is not None and max_tokens < 1:
             raise SkdeployError(f"max_tokens must be at least 1, not {max_tokens}.")
         bundle = deployment.bundle
