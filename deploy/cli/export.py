@@ -7,6 +7,7 @@ import typer
 
 from ..bundles.bundle import Weights
 from .common import show_progress
+from .sources import BaseOption, RevisionOption, SubfolderOption
 
 
 def command(
@@ -14,6 +15,9 @@ def command(
     output: Annotated[
         Path, typer.Option("--output", "-o", metavar="FILE.mlir", help="The module to write.")
     ],
+    revision: RevisionOption = None,
+    subfolder: SubfolderOption = None,
+    base: BaseOption = None,
     composites: Annotated[
         bool, typer.Option("--composites", help="Keep attention, norms and the like whole.")
     ] = False,
@@ -33,6 +37,9 @@ def command(
         files = export_model(
             model,
             output,
+            revision=revision,
+            subfolder=subfolder,
+            base=base,
             composites=composites,
             weights=weights,
             external_weights=external_weights,
