@@ -11,6 +11,7 @@ from .evaluation import evaluate
 from .graph import Graph, trace
 from .language import GrowingCache
 from .models.moonshine import Moonshine
+from .models.speech_layers import Greedy, generation_settings
 from .models.speech_model import SpeechModel
 from .models.whisper import Whisper
 from .ops.attend import merge_heads, split_heads
@@ -37,6 +38,7 @@ def load_speech_model(checkpoint: Checkpoint) -> SpeechModel:
             f"{checkpoint.config_path}: model_type {checkpoint.model_type!r} is not a supported "
             f"speech model. These are: {', '.join(SPEECH_FAMILIES)}."
         )
+    generation_settings(checkpoint, Greedy)  # Before any tensor, so that no download precedes it.
     return SPEECH_FAMILIES[checkpoint.model_type](checkpoint)
 
 

@@ -96,17 +96,17 @@ def token_tables(checkpoint: Checkpoint, shape: tuple[int, int], *, tied: bool) 
 
 def generation_settings(checkpoint: Checkpoint, schema: type[S]) -> S:
     """As in transformers, config.json's own values count only without a generation config."""
-    values = read_optional_json(checkpoint.folder / GENERATION) or dict(checkpoint.config)
-    return _validate(schema, values, checkpoint.folder / GENERATION)
+    values = read_optional_json(checkpoint.file(GENERATION)) or dict(checkpoint.config)
+    return _validate(schema, values, checkpoint.file(GENERATION))
 
 
 def feature_settings(checkpoint: Checkpoint, schema: type[S]) -> S:
     """The feature extractor's settings, which transformers 5 nests in the processor's file."""
-    processor = read_optional_json(checkpoint.folder / _PROCESSOR)
+    processor = read_optional_json(checkpoint.file(_PROCESSOR))
     for key in ("feature_extractor", "audio_processor"):
         if key in processor:
-            return _validate(schema, processor[key], checkpoint.folder / _PROCESSOR)
-    path = checkpoint.folder / PREPROCESSOR
+            return _validate(schema, processor[key], checkpoint.file(_PROCESSOR))
+    path = checkpoint.file(PREPROCESSOR)
     return _validate(schema, read_optional_json(path), path)
 
 
