@@ -15,10 +15,11 @@ T = TypeVar("T")
 
 # These say how the adapter was trained, or what its tensors' names and shapes show anyway.
 _WITHOUT_EFFECT = re.compile(
-    r"auto_mapping|bias|ensure_weight_tying|eva_config|exclude_modules|fan_in_fan_out"
-    r"|inference_mode|layers_pattern|layers_to_transform|lora_bias|lora_dropout|lora_dtype|lorap_.*"
-    r"|megatron_core|merge_weights|modules_to_tie|peft_type|peft_version|qalora_group_size"
-    r"|runtime_config|target_modules|target_modules_to_tie|task_type|unsloth.*|velora_config"
+    r"auto_mapping|bias|corda_config|ensure_weight_tying|eva_config|exclude_modules|fan_in_fan_out"
+    r"|inference_mode|layers_pattern|layers_to_transform|loftq_config|lora_bias|lora_dropout"
+    r"|lora_dtype|lorap_.*|megatron_core|merge_weights|modules_to_tie|peft_type|peft_version"
+    r"|qalora_group_size|runtime_config|target_modules|target_modules_to_tie|task_type|unsloth.*"
+    r"|velora_config"
 )
 _TASKS = (None, "CAUSAL_LM", "SEQ_2_SEQ_LM")
 # The other initialisations, such as PiSSA's and LoftQ's, also change the base's weights.
@@ -88,7 +89,9 @@ def read_adapter_settings(path: Path) -> AdapterSettings:
 def _refuse_other_methods(path: Path, values: dict[str, Any]) -> None:
     if "lora_parameters" in values:
         raise SkdeployError(f"{path} is MLX's, not PEFT's. Merge it with `mlx_lm.fuse`.")
-    if (method := values.get("peft_type")) != "LORA":
+    if not (method := values.get("peft_type")):
+        raise SkdeployError(f'{path} has no peft_type. If it is a LoRA, add "peft_type": "LORA".')
+    if method != "LORA":
         raise SkdeployError(
             f"{path} has the peft_type {method!r}, and only 'LORA' is merged here. If the method "
             f"can be merged at all, do that yourself. {MERGE_ADAPTER}"

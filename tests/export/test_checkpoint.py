@@ -229,6 +229,8 @@ def test_stop_tokens_come_from_every_file(folder):
     added.append({"id": 50, "content": "<start_function_response>"})
     edit_json(folder / "tokenizer.json", added_tokens=added)
     assert Checkpoint.open(folder).stop_ids == (0, 4, 7, 8, 9, 50)
+    edit_json(folder / "config.json", eos_token_id=None, text_config={"eos_token_id": 6})
+    assert Checkpoint.open(folder).stop_ids == (0, 4, 6, 8, 9, 50)
 
 
 @pytest.mark.parametrize("name", ["chat_template.jinja", "chat_template.json"])
