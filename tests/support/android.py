@@ -65,7 +65,7 @@ class Android:
         libraries = f"{loader.parent}:{android}:{android.parent}"
         given = {"folder": folder, "tools": tools, "loader": loader, "libraries": libraries}
         given |= {"system": system or "", "lavapipe": "", "PATH": os.environ["PATH"]}
-        environment = {"QEMU_CPU": "cortex-a53" if self.board == "arm64" else "cortex-a7"}
+        environment = {"QEMU_CPU": "cortex-a76" if self.board == "arm64" else "max"}
         if self.board == "arm64":
             environment |= _bridge_to_lavapipe(folder)
             given["lavapipe"] = Path(environment["VK_DRIVER_FILES"]).parents[3]
