@@ -228,6 +228,9 @@ class InstructionSet:
     queries: int
     """The queries that attention multiplies by each load of 8-bit keys or values."""
     streaming: Streaming
+    """How a matrix-vector product reads its weights."""
+    prefetch_level: int
+    """The cache level into which the other kernels ask for what they will read."""
     panel: PanelShape | None = None
     """Set if it pays to unpack quantised weights once for all of a chunk's tokens."""
     widen_halves: Callable[[Value], Value] = _widen_halves
@@ -245,10 +248,14 @@ class InstructionSet:
 # An x86 core can wait on more lines in its second cache than in its first. Small ARM cores run in
 # order, and stall on anything that is not in the first.
 _X86_STREAMING, _ARM_STREAMING = Streaming(512, level=2, streams=4), Streaming(384, level=1)
+# Zen 5 reads one stream half as fast again as it reads several.
+_ZEN5_STREAMING = Streaming(4096, level=1)
+ZEN5 = "znver5"
 
 
-def _x86(features: set[str]) -> InstructionSet | None:
-    x86 = partial(InstructionSet, queries=6, streaming=_X86_STREAMING)
+def _x86(features: set[str], cpu: str) -> InstructionSet | None:
+    streaming = _ZEN5_STREAMING if cpu == ZEN5 else _X86_STREAMING
+    x86 = partial(InstructionSet, queries=6, streaming=streaming, prefetch_level=2)
     if {"avx512f", "avx512bw", "avx512vl", "avx512vnni"} <= features:
         return x86(Avx512(), Avx512(), 16, "v", accumulators=24, tokens=4, tiles=3)
     if {"avx2", "fma", "f16c"} <= features:
@@ -257,11 +264,13 @@ def _x86(features: set[str]) -> InstructionSet | None:
     return None
 
 
-def instruction_set(arch: str, features: Collection[str]) -> InstructionSet | None:
+def instruction_set(arch: str, features: Collection[str], cpu: str = "") -> InstructionSet | None:
     """The best set for a CPU, or None if there are no kernels for it."""
     if arch == "x86_64":
-        return _x86(set(features))
-    arm = partial(InstructionSet, lanes=4, register="w", tiles=1, streaming=_ARM_STREAMING)
+        return _x86(set(features), cpu)
+    arm = partial(
+        InstructionSet, lanes=4, register="w", tiles=1, streaming=_ARM_STREAMING, prefetch_level=1
+    )
     if arch != "aarch64":
         q8, q4 = (NeonDot, NeonDot) if "dotprod" in features else (NeonBytes, NeonNibbles)
         armv7 = partial(arm, accumulators=8, tokens=1, queries=1, widen_halves=_widen_halves_armv7)

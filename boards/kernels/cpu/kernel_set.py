@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from ....export.formats import BLOCK
 from ....export.language import AttentionSpec, HeadNorm
@@ -11,6 +12,7 @@ from ....export.quantize import WeightPlan
 from ....export.recurrent import DeltaSpec, RecurrentSpec
 from ....export.shapes import DType, Extent, TensorType
 from ....export.tensor import Tensor
+from ...features import cpuinfo_words
 from ...profile import HOST, Profile
 from ..interface import (
     PREFILL_CHUNK,
@@ -29,7 +31,7 @@ from ..recurrent import launch_convolution, launch_delta, ring_layout
 from .attention import LARGEST_HEAD, Attend, MergeSummaries, Summarise
 from .formats import TILE, Format, Quantized, weight_format
 from .heads import HEAD_LANES, Heads
-from .isa import InstructionSet, instruction_set
+from .isa import ZEN5, InstructionSet, instruction_set
 from .keyvalues import (
     POSITIONS,
     SEGMENT,
@@ -54,10 +56,16 @@ _STACK_BYTES = 28 << 10  # IREE allows a kernel 32 KiB.
 
 def cpu_kernels(profile: Profile, plan: WeightPlan) -> KernelSet | None:
     """The kernels for a board's CPU, or None if it has none of their instruction sets."""
-    isa = instruction_set(profile.arch, profile.cpu_features)
+    cpu = ZEN5 if profile.cpu == HOST and _host_is_zen5() else profile.cpu
+    isa = instruction_set(profile.arch, profile.cpu_features, cpu)
     cores = os.cpu_count() if profile.cpu == HOST else None
     threads = profile.threads or min(cores or _MOST_THREADS, _MOST_THREADS)
     return CpuKernels(isa, plan, threads) if isa else None
+
+
+def _host_is_zen5() -> bool:
+    # Only AMD has the first, and only since Zen 5 the second.
+    return {"sse4a", "avx512_vp2intersect"} <= cpuinfo_words(Path("/proc/cpuinfo").read_text())
 
 
 def _row(x: Tensor, norm: Norm | None) -> tuple[Row, dict[str, Tensor | None]]:

@@ -226,7 +226,7 @@ class WideCache(FloatProducts, Cache):
 
     def _prefetch(self, memory: Memory, tile: Tile, at: Value, count: int) -> None:
         for line in range(0, count, CACHE_LINE * 8 // self.format.element.bits):
-            self._codes(memory).prefetch(at + line, tile.isa.streaming.level)
+            self._codes(memory).prefetch(at + line, tile.isa.prefetch_level)
 
     def score(self, memory: Memory, tile: Tile, block: Value) -> None:
         format, lanes = self.format, tile.isa.lanes

@@ -90,7 +90,7 @@ class NarrowCache(Cache):
 
     def _record(self, memory: Memory, start: Value, ahead: int) -> Record:
         return Record(
-            memory["cache"].view(I8), start, Streaming(ahead, self.format.isa.streaming.level)
+            memory["cache"].view(I8), start, Streaming(ahead, self.format.isa.prefetch_level)
         )
 
     def score(self, memory: Memory, tile: Tile, block: Value) -> None:

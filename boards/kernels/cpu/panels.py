@@ -238,7 +238,7 @@ class PanelProduct(Product):
 
         def fetch_ahead(lines: int) -> None:
             for _ in range(lines):
-                weights.prefetch(fetched.value, self.isa.streaming.level)
+                weights.prefetch(fetched.value, self.isa.prefetch_level)
                 fetched.value += stride
 
         for block in loop(0, blocks):

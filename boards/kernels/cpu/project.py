@@ -176,7 +176,7 @@ class MatrixProduct(Product):
             records = [Record(weights, start + block * format.record_bytes) for start in starts]
             for line in loop(0, share, CACHE_LINE):
                 for record in records:
-                    weights.prefetch(record.start + ahead + line, self.isa.streaming.level)
+                    weights.prefetch(record.start + ahead + line, self.isa.prefetch_level)
             blocks = [row + block * format.input_words for row in rows]
             terms = format.multiply(records, words, blocks)
             for total, term in zip(totals, terms, strict=True):
