@@ -16,18 +16,24 @@ from .replies import result_fields
 
 LONGEST_LINE = 16 << 20
 
-_SHARED = {"system": str, "tools": list, "max_tokens": int, "raw": bool, "ignore_eos": bool}
+_SHARED = ("system", "tools", "max_tokens", "raw", "ignore_eos")
 _KEYS = {"prompt", "messages", *_SHARED, *ReplyOptions.__annotations__}
 
 
 def read_lines(path: Path) -> Iterator[tuple[int, str]]:
     """Numbers the lines that are not blank. Bytes that are not UTF-8 spoil only their own line."""
+    is_empty = True
     with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
         for number, line in enumerate(iter(lambda: file.readline(LONGEST_LINE), ""), 1):
             if len(line) == LONGEST_LINE or (number == 1 and "\0" in line):
                 raise SkdeployError(f"Line {number} of {path} is not UTF-8 text of under 16 MB.")
+            if is_empty and line.strip() in ("[", "{"):
+                raise SkdeployError(f"{path} is indented JSON. Write each request on one line.")
             if line.strip():
+                is_empty = False
                 yield number, line
+    if is_empty:
+        raise SkdeployError(f"{path} holds no requests.")
 
 
 def run_batch(deployment: Deployment, path: Path, defaults: Mapping[str, Any]) -> bool:
@@ -58,7 +64,7 @@ def run_batch(deployment: Deployment, path: Path, defaults: Mapping[str, Any]) -
             warned.add(warning)
             note(f"warning: {warning}")
     note(f"Answered {count - failed} of {count} requests.")
-    return count > 0 and not failed
+    return not failed
 
 
 def _opens_with(messages: list[Any], role: str) -> bool:
@@ -80,9 +86,8 @@ def _read_request(line: str, own: dict[str, Any]) -> dict[str, Any]:
     for key in own.keys() - {"tool"}:
         if near := difflib.get_close_matches(key.lower(), _KEYS, 1, 0.85):
             raise SkdeployError(f"Unknown key {key!r}. Did you mean {near[0]!r}?")
-    for key, kind in _SHARED.items():
-        if not isinstance(request.get(key, kind()), kind):
-            raise SkdeployError(f"{key} must be of the type {kind.__name__}.")
+    # pandas writes 7.0 for 7 in a column that has a gap.
+    request |= {key: int(x) for key, x in request.items() if type(x) is float and x.is_integer()}
     if ("prompt" in request) == ("messages" in request):
         raise SkdeployError("A request needs either a prompt or messages.")
     prompt = request["prompt"] = request.pop("messages", request.get("prompt"))

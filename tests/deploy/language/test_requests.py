@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from skdeploy.deploy import Chat, SkdeployError, connect, generate, stream
+from skdeploy.deploy.cli.batch import read_lines
 from skdeploy.deploy.text.detokenizer import Detokenizer
 from skdeploy.deploy.text.streaming import StopStrings
 from skdeploy.deploy.text.tokenizer import Tokenizer
@@ -92,6 +93,7 @@ def test_a_batch_answers_each_good_line_and_reports_each_bad_one(tmp_path, monke
     training = [{"role": "user", "content": "2"}, {"role": "assistant", "content": "Bye"}]
     lines = ['"2"', "", "{oops", {"messages": training, "id": 7}, {"prompt": "6", "stop": "tock"}]
     lines += [{"prompt": "2", "temprature": 1}, {"prompt": "7"}, {"prompt": "3"}]
+    lines[4] |= {"max_tokens": 9.0, "seed": 7.0}
     text = "\r\n".join(x if isinstance(x, str) else json.dumps(x) for x in lines)
     Path("batch.jsonl").write_bytes(text.encode("utf-8-sig") + b'\n"caf\xe9"\n')
     Path("tools.json").write_text('{"name": "set_light"}')
@@ -103,3 +105,12 @@ def test_a_batch_answers_each_good_line_and_reports_each_bad_one(tmp_path, monke
     assert results[4]["given"] == {"id": 7, "expected": training[1]}
     assert results[8]["tool_calls"][0]["arguments"] == {"room": "hall", "level": 2}
     assert results[1]["logprobs"][0]["alternatives"][0]["text"] == "Bye"
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"), [("\n", "no requests"), (json.dumps(["1", "2"], indent=1), "indented JSON")]
+)
+def test_a_file_that_is_no_batch_is_refused_whole(tmp_path, text, cause):
+    (tmp_path / "batch.jsonl").write_text(text)
+    with pytest.raises(SkdeployError, match=cause):
+        next(read_lines(tmp_path / "batch.jsonl"))
