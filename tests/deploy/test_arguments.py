@@ -9,12 +9,15 @@ import pytest
 from skdeploy import boards, deploy, export
 from skdeploy.deploy import Chat, SkdeployError, connect, generate, push_all
 from skdeploy.deploy.language.reply import DEFAULT_MAX_TOKENS
+from skdeploy.export.checkpoint import Checkpoint
+from skdeploy.export.models import load_model
+from tests.support import checkpoints
 from tests.support.talking import scripted_bundle
 
 CHECKED = [
-    *(deploy.Chat, deploy.ServerSettings, deploy.Bundle.open, deploy.bench, deploy.connect),
-    *(deploy.generate, deploy.load_tools, deploy.push, deploy.push_all, deploy.rollback),
-    *(deploy.status, deploy.stream, deploy.verify, export.export_functions, export.to_stablehlo),
+    *filter(inspect.isfunction, (getattr(deploy, name) for name in deploy.__all__)),
+    *(deploy.Chat, deploy.ServerSettings, deploy.Transcription, deploy.Bundle.open),
+    *(export.export_functions, export.export_model, export.to_stablehlo),
     *(boards.compiler_flags, boards.load_profile),
 ]
 
@@ -33,6 +36,8 @@ def test_each_parameter_names_itself(deployment, function, tmp_path, monkeypatch
     sound |= {"device": "local", "devices": ["local"], "board": "host", "format": "tar"}
     sound |= dict.fromkeys(["bundle", "bundles"], bundle) | {"entries": {}, "graphs": {}}
     sound |= dict.fromkeys(["audio", "folder", "model", "output", "path"], "./absent")
+    if function is deploy.build_language_model:
+        sound["model"] = load_model(Checkpoint.open(checkpoints.tiny()))
     parameters = [
         x for x in inspect.signature(function).parameters.values() if x.kind != x.VAR_KEYWORD
     ]
