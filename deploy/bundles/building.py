@@ -28,6 +28,7 @@ from ...export.quantize import WeightPlan
 from ...export.shapes import Array
 from ...export.speech import is_speech
 from ..text.tokenizer import Tokenizer
+from ..text.turn_end import turn_end_ids
 from ..text.vocabulary import pack_vocabulary, token_bytes
 from .answers import forward_graph, write_function_answers, write_language_answers
 from .bundle import DEFAULT_BUNDLE, DEFAULT_MODEL, VOCABULARY, Bundle, Weights, read_manifest
@@ -212,7 +213,8 @@ def _assemble_checkpoint(
     model = load_model(checkpoint)
     _check_model_fits(model, recipe)
     plan = plan_language_model(model, checkpoint, recipe, progress)
-    return _assemble_language(model, plan, checkpoint.stop_ids, recipe, folder, progress)
+    stop_ids = sorted({*checkpoint.stop_ids, *turn_end_ids(folder)})
+    return _assemble_language(model, plan, stop_ids, recipe, folder, progress)
 
 
 def _check_tokenizer(checkpoint: Checkpoint, folder: Path) -> None:
