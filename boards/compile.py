@@ -221,6 +221,8 @@ def run_compiler(text: str, flags: Iterable[str], output: Path) -> None:
         Path(dump).write_text(text, encoding="utf-8")
     # The input is still verified. Doing so again after each pass takes a third of the time.
     command = [find_tool("iree-compile"), "-", "--verify=false", *flags, "-o", output.name]
+    if os.environ.get("OMP_NUM_THREADS") == "1":  # The same module, for less of the CPU's time.
+        command.append("--mlir-disable-threading")
     done = subprocess.run(
         command,
         input=text,

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-# Tests run side by side, and BLAS threads that spin would starve the emulators.
-os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# Tests run side by side, so threads in BLAS or the compiler would only starve the emulators.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 # lavapipe keeps its memory in files there, or else on disk.
 os.environ.setdefault("XDG_RUNTIME_DIR", "/dev/shm")
 # .ci/install puts a recent lavapipe there.

@@ -1,7 +1,10 @@
 """Exported language models, driven step by step from one module, against transformers."""
 
+import json
+
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from skdeploy.export import export_model
 from skdeploy.export.checkpoint import Checkpoint
@@ -11,6 +14,9 @@ from tests.support import checkpoints
 from tests.support.exports import LoadedExport, compile_stablehlo
 from tests.support.runners import run_module
 from tests.support.speech_checkpoints import cosines
+from tests.support.targets import matrix
+
+ALL_LAYERS = 30
 
 
 def numpy_logits(source, case):
@@ -38,11 +44,26 @@ def test_tiny_model(tmp_path, family, target):
             assert {x.shape[2] for x in caches} == {len(case.prompt_ids) + step + 1}
 
 
-def test_smollm2(tmp_path):
-    exported = export_model(checkpoints.SMOLLM2, tmp_path / "m.mlir", weights="f32")
-    assert exported.module.stat().st_size < 5_000_000
+def first_layers(folder, count):
+    """SmolLM2 without its later layers, which repeat the first and take most of the compile."""
+    whole = Checkpoint.open(checkpoints.SMOLLM2)
+    config = json.loads(whole.file("config.json").read_text()) | {"num_hidden_layers": count}
+    (folder / "config.json").write_text(json.dumps(config))
+    kept = {
+        key: values
+        for key, values in load_file(whole.file("model.safetensors")).items()
+        if ".layers." not in key or int(key.split(".")[2]) < count
+    }
+    save_file(kept, folder / "model.safetensors")
+    return folder
+
+
+@pytest.mark.parametrize("layers", [count for [count] in matrix([ALL_LAYERS], usually=[(2,)])])
+def test_smollm2(tmp_path, layers):
+    source, case = first_layers(tmp_path, layers), checkpoints.reference("smollm2")[0]
+    exported = export_model(source, tmp_path / "m.mlir", weights="f32")
+    assert exported.module.stat().st_size < 5_000_000 * layers / ALL_LAYERS
     assert "tensor<1x3x?x64xf32>" in exported.module.read_text()
-    case = checkpoints.reference("smollm2")[0]
     logits = LoadedExport(exported, tmp_path).decode(case.prompt_ids, case.token_ids[:-1])
-    assert logits.argmax(-1).tolist() == case.token_ids
-    assert cosines(logits, numpy_logits(checkpoints.SMOLLM2, case)).min() >= 0.99999
+    assert cosines(logits, numpy_logits(source, case)).min() >= 0.99999
+    assert layers < ALL_LAYERS or logits.argmax(-1).tolist() == case.token_ids

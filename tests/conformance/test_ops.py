@@ -19,7 +19,9 @@ from tests.support.exports import (
     without_composites,
 )
 from tests.support.runners import run_module
+from tests.support.targets import matrix
 
+TARGETS = ("host", "valhall4", "arm32")
 GROUPS = {
     "elementwise": basic_cases.ELEMENTWISE,
     "reductions": basic_cases.REDUCTIONS,
@@ -42,14 +44,24 @@ def check_module(vmfb, cases, target):
             case.check(arrays, run_module(vmfb, case.name, arrays, target))
 
 
-@pytest.mark.parametrize("target", ["host", "valhall4", "arm32"])
-@pytest.mark.parametrize("group", GROUPS)
+# On arm32, test_built has the movement cases, and the masks have the operations that the rules use.
+EXPORTED = matrix(
+    GROUPS,
+    TARGETS,
+    usually=[
+        *((group, target) for group in GROUPS for target in ("host", "valhall4")),
+        *((group, "arm32") for group in GROUPS if group not in ("movement", "rules")),
+    ],
+)
+
+
+@pytest.mark.parametrize(("group", "target"), EXPORTED)
 def test_exported(tmp_path, group, target):
     text = to_stablehlo(graphs_of(GROUPS[group]))
     check_module(compile_stablehlo(text, target, tmp_path / "m.vmfb"), GROUPS[group], target)
 
 
-@pytest.mark.parametrize("target", ["host", "valhall4", "arm32"])
+@pytest.mark.parametrize("target", TARGETS)
 def test_built(tmp_path, target):
     """A build spells dynamic extents its own way, and has kernels for some composites."""
     named = {"extents", "quotients", "greedy", "rms_norm", "layer_norm", "conv1d", "flat"}

@@ -21,6 +21,8 @@ FLAGS = {
     "address": ["-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"],
     "thread": ["-O0", "-fsanitize=thread"],
 }
+# Zig's own -O0 would build its C library again, and add a sanitizer.
+ZIG_UNOPTIMISED = ["-Xclang", "-O0"]
 # A report must not look like a refusal, which exits with 1.
 SANITIZER_OPTIONS = {f"{name}_OPTIONS": "exitcode=99" for name in ("ASAN", "UBSAN", "TSAN")}
 

@@ -10,6 +10,7 @@ from skdeploy.boards.features import host_arch
 from skdeploy.boards.protocol import GENERATE, Request
 from skdeploy.boards.runtime.portable import compile_with_zig, portable_runner, zig_flags
 from skdeploy.deploy.bundles.bundle import MODULE
+from tests.boards.runtime.library import ZIG_UNOPTIMISED
 from tests.boards.runtime.programs import refused
 from tests.boards.runtime.test_models import request_flags, tokens_of
 from tests.support import checkpoints
@@ -63,9 +64,8 @@ if host_arch() == "x86_64":
     def test_an_i386_build_gives_the_tokens_of_transformers(tmp_path):
         need("i386-lavapipe")
         root, program = UNPACKED / "i386", tmp_path / "skd"
-        compile_with_zig(
-            [x.replace("x86_64", "x86") for x in zig_flags("x86_64", "glibc")], program
-        )
+        flags = [x.replace("x86_64", "x86") for x in zig_flags("x86_64", "glibc")]
+        compile_with_zig([*flags, *ZIG_UNOPTIMISED], program)
         command = [*through_loader(root, "i386-linux-gnu", "ld-linux.so.2"), program]
         done, expected = generate(command, "valhall4", root / "share/vulkan/icd.d/lvp_icd.json")
         assert (done.returncode, tokens_of(done.stderr)) == (0, expected), done.stderr

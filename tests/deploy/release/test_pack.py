@@ -6,12 +6,14 @@ import tarfile
 from pathlib import Path
 
 import pytest
+import soundfile
 
 from skdeploy.boards import load_profile
 from skdeploy.boards.runtime.portable import portable_runner
-from skdeploy.deploy import Bundle, SkdeployError, pack
+from skdeploy.deploy import Bundle, SkdeployError, connect, generate, pack, transcribe
 from skdeploy.deploy.bundles.bundle import FileEntry
 from tests.support import checkpoints
+from tests.support import speech_checkpoints as speech
 from tests.support.bundles import copy_of, tiny_bundle
 from tests.support.command import skdeploy
 from tests.support.needs import need
@@ -69,6 +71,26 @@ def test_the_layout_of_a_tar(both, tmp_path, monkeypatch):
         "language: ok",
         "speech: ok",
     ]
+
+
+def test_a_32_bit_root_passes_its_checks_and_takes_text_and_audio(tmp_path):
+    def alone(*arguments, stdin=b""):
+        return run_alone(root, *arguments, stdin=stdin, qemu="qemu-arm")
+
+    bundles = [tiny_bundle("llama", "arm32"), tiny_bundle("whisper", "arm32")]
+    root = unpack(pack(bundles, tmp_path / "skd.tar", format="tar").path, tmp_path / "root")
+    assert alone("check").count(": ok") == 2
+    sound = tmp_path / "sound.wav"
+    soundfile.write(sound, speech.babble(8000), speech.RATE, "PCM_16")
+    with connect(tiny_bundle("llama")) as language, connect(tiny_bundle("whisper")) as hearing:
+        expected = (
+            generate(language, "Héllo", max_tokens=4),
+            transcribe(hearing, sound, max_tokens=4),
+        )
+    for given, host in zip(("Héllo", "--audio=-"), expected, strict=True):
+        stdin = sound.read_bytes() if "audio" in given else b""
+        reply = json.loads(alone("run", "--json", "--max-tokens=4", given, stdin=stdin))
+        assert (reply["token_ids"], reply["text"]) == (host.token_ids, host.text) != ([], "")
 
 
 @pytest.mark.parametrize("static", [False, True])

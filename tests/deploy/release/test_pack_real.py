@@ -10,6 +10,7 @@ from tests.support import checkpoints
 from tests.support import speech_checkpoints as speech
 from tests.support.bundles import smollm2_bundle, whisper_tiny_bundle
 from tests.support.roots import run_alone, unpack
+from tests.support.targets import matrix
 
 QUESTION = "What is the capital of France?"
 TOKENS = 8
@@ -22,7 +23,10 @@ def real_bundles(board, folder):
     return [build(model, board, output=folder / kind) for kind, model in models.items()]
 
 
-@pytest.mark.parametrize(("board", "qemu"), [("host", None), ("arm32", "qemu-arm")])
+# test_pack.py runs tiny models on arm32 in the same way.
+@pytest.mark.parametrize(
+    ("board", "qemu"), matrix(["arm32"], ["qemu-arm"], usually=[("host", None)])
+)
 def test_skd_gives_the_ids_and_text_of_the_host(tmp_path, board, qemu):
     def run(*arguments, stdin=b""):
         return json.loads(run_alone(root, "run", "--json", *arguments, stdin=stdin, qemu=qemu))
