@@ -8,15 +8,16 @@ from skdeploy.boards.decoder import Decoder
 from skdeploy.boards.kernels.interface import PREFILL_CHUNK
 from skdeploy.boards.profile import load_profile
 from skdeploy.boards.protocol import GENERATE, Request
+from skdeploy.deploy.bundles.answers import forward_graph
 from skdeploy.deploy.bundles.building import build
 from skdeploy.deploy.bundles.bundle import MODULE, PARAMETERS
 from skdeploy.deploy.bundles.planning import plan_language_model
+from skdeploy.deploy.bundles.reference import known_answer
 from skdeploy.deploy.bundles.staging import NO_KERNEL, Recipe
 from skdeploy.deploy.device.runtime import Reuse
 from skdeploy.deploy.device.session import Session, run_request
 from skdeploy.deploy.release.connection import connect
 from skdeploy.export.checkpoint import Checkpoint
-from skdeploy.export.language import reference_logits
 from skdeploy.export.models import load_model
 from skdeploy.export.progress import silent
 from skdeploy.export.quantize import WeightPlan
@@ -38,6 +39,7 @@ BUILT = matrix(
         ("phi3", "arm64"),
     ],
 )
+ADDED = [x for x in checkpoints.ALL_FAMILIES if x not in checkpoints.FAMILIES]
 NO_STATE = np.zeros(1, np.float32)
 
 
@@ -110,7 +112,7 @@ def test_every_sum_is_a_kernels(family, target):
 
 @pytest.mark.parametrize(
     ("family", "target"),
-    matrix(["gemma2", "gemma4"], TARGETS, usually=[("gemma3_text", "host"), ("qwen2", "arm32")]),
+    matrix(["gemma2", "gemma4"], ["host"], usually=[("gemma3_text", "host"), ("qwen2", "arm32")]),
 )
 def test_f32_equals_transformers_without_kernels(family, target):
     assert_equals_transformers(tiny_bundle(family, target, kernels=False), family)
@@ -151,17 +153,19 @@ def test_only_global_layers_grow_with_the_position(kernels):
         ("qwen3", "valhall4", "q8", True, 0.05),
         ("qwen2", "host", "q4", True, 0.05),
         ("qwen3", "host", "q4", False, 1e-3),
+        *matrix(ADDED, ["host"], ["q8", "q4"], [True], [0.05], usually=[]),
+        *matrix(["gemma2", "gemma4"], ["arm32", "valhall4"], ["q8"], [True], [0.05], usually=[]),
     ],
 )
-def test_narrow_weights_give_what_numpy_does_with_them(
-    tmp_path, family, target, weights, kernels, tolerance
-):
+def test_narrow_weights_give_what_numpy_does_with_them(family, target, weights, kernels, tolerance):
     checkpoint, case = Checkpoint.open(checkpoints.tiny(family)), checkpoints.reference(family)[-1]
     recipe = Recipe(load_profile(target), weights, kernels=kernels)
-    plan = plan_language_model(load_model(checkpoint), checkpoint, recipe, silent)
-    model = load_model(Checkpoint.open(checkpoints.write_rounded(tmp_path, family, plan)))
-    forced = case.token_ids[:-1]
-    expected = reference_logits(model, case.prompt_ids + forced, start=len(case.prompt_ids) - 1)
+    model, forced = load_model(checkpoint), case.token_ids[:-1]
+    plan = plan_language_model(model, checkpoint, recipe, silent)
+    # Some families cut a stored tensor into parts, so the graph is rounded, not the file.
+    ids = np.array(case.prompt_ids + forced, np.int32)
+    graph = forward_graph(model, len(ids), len(case.prompt_ids) - 1)
+    [expected] = known_answer(graph, plan, ids).outputs
     actual = logits_after(tiny_bundle(family, target, weights, kernels), case, forced)
     assert np.sqrt(np.square(actual - expected).mean()) < tolerance * expected.std()
 

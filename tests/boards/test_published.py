@@ -31,17 +31,17 @@ CONFIGS = {
 # What Gemma 3's config.json leaves to transformers' defaults, and its tensors show.
 GEMMA3 = {"vocab_size": 262_208, "num_attention_heads": 8, "num_key_value_heads": 4}
 GEMMA3 |= {"head_dim": 256}
-PREFIXES = {"gemma3": "language_model.model.", "gemma4": "model.language_model."}
 
 
 def write_hollow(folder, config):
     """The weights are a hole in a sparse file."""
-    family, text = config["model_type"], config.get("text_config", config)
+    family, text = config["model_type"], config | config.get("text_config", {})
+    prefix, _ = checkpoints._MULTIMODAL.get(family, ("model.", None))
     header, end = {}, 0
     for key, shape in checkpoints._shapes(GEMMA3 | text if family == "gemma3" else text).items():
         start, end = end, end + 2 * math.prod(shape)
         entry = {"dtype": "BF16", "shape": shape, "data_offsets": [start, end]}
-        header[key.replace("model.", PREFIXES.get(family, "model."), 1)] = entry
+        header[key.replace("model.", prefix, 1)] = entry
     encoded = json.dumps(header).encode()
     with (folder / "model.safetensors").open("wb") as file:
         file.write(len(encoded).to_bytes(8, "little") + encoded)
@@ -57,9 +57,11 @@ def write_hollow(folder, config):
         ("gemma-3-4b-it", 131_072, {0, 1024}, "images"),
         ("gemma-4-E2B", 131_072, {0, 512}, "images"),
         ("granite-3-8b", 131_072, {0}, None),
+        ("LFM2-1.2B", 128_000, {0}, None),
         ("Mistral-7B-v0.3", 32_768, {0}, None),
         ("Phi-3.5-mini", 4096, {0}, "LongRoPE"),
         ("Phi-4-mini", 4096, {0}, "LongRoPE"),
+        ("Qwen3.5-9B", 262_144, {0}, "images"),
         ("SmolLM3-3B", 65_536, {0}, None),
     ],
 )
