@@ -36,6 +36,12 @@ def fetch_text(repo: str, revision: str | None, subfolder: str, progress: Progre
     names = [ADAPTER_CONFIG, WEIGHTS_INDEX, *TEXT_FILES, MODEL_CARD, *LICENCE_FILES]
     patterns = names + _within(subfolder, names)
     root = _download(repo, revision, patterns, progress)
+    if not any((root / subfolder / name).exists() for name in _SETTINGS):
+        place = f"in the subfolder {subfolder}" if subfolder else "at its top"
+        raise SkdeployError(
+            f"{repo} has no checkpoint {place}: there is no {CONFIG} or {ADAPTER_CONFIG}. Name the "
+            "folder that has one with --subfolder. In place of GGUF files, build their original."
+        )
     if not (root / subfolder / TOKENIZER).exists():
         older = [*OLD_TOKENIZER_FILES, *_within(subfolder, OLD_TOKENIZER_FILES)]
         _download(repo, root.name, older + _within(subfolder, _SETTINGS), progress)

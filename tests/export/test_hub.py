@@ -18,6 +18,7 @@ from tests.export.test_checkpoint import assert_unchanged, edit_json, shard
 from tests.support import adapters, checkpoints, speech_checkpoints
 from tests.support.command import skdeploy
 from tests.support.hub import local_hub
+from tests.support.tiny_tokenizers import CHAT_TEMPLATE, SPECIAL_TOKENS
 
 BAD = {"hidden_size": -1}
 
@@ -61,6 +62,15 @@ def test_what_a_repository_lacks_is_named(hub, options, message):
     hub.publish("owner/model", checkpoints.tiny())
     with pytest.raises(SkdeployError, match=message):
         Checkpoint.open("owner/model", **options)
+
+
+def test_a_repository_of_other_files_is_named_with_what_to_do(hub, tmp_path):
+    (repo := tmp_path / "repo").mkdir()
+    for name in ("model.gguf", "README.md"):
+        (repo / name).write_text("GGUF")
+        hub.publish("owner/model", repo)
+        with pytest.raises(SkdeployError, match=r"^owner/model has no checkpoint.*subfolder.*GGUF"):
+            Checkpoint.open("owner/model")
 
 
 def test_a_folder_has_no_revisions():
@@ -145,6 +155,7 @@ def test_an_adapters_base_is_fetched_by_whatever_name_training_left(hub, tmp_pat
 def test_a_built_adapter_gives_pefts_tokens_and_verifies_after_both_branches_move(hub, tmp_path):
     case, repo = adapters.reference()["grown_embedding"], tmp_path / "repo"
     adapters.write(repo / "final", case["name"], base_model_name_or_path="/scratch/base")
+    (repo / "final/chat_template.jinja").write_text(CHAT_TEMPLATE.replace("<|im_end|>", "<pad>"))
     commits = hub.publish("a/lora", repo, "v1"), hub.publish("a/base", checkpoints.tiny("qwen3"))
     steps, where = [], {"revision": "v1", "subfolder": "final", "base": "a/base"}
     bundle = build(
@@ -152,6 +163,7 @@ def test_a_built_adapter_gives_pefts_tokens_and_verifies_after_both_branches_mov
     )
     manifest = json.loads((bundle.folder / "manifest.json").read_bytes())
     assert manifest.items() >= (where | {"commit": commits[0], "base_commit": commits[1]}).items()
+    assert SPECIAL_TOKENS.index("<pad>") in manifest["stop_ids"]
     assert ("note: a/lora is merged into a/base.", 0, 0) in steps
 
     adapters.write(repo / "final", "plain")
