@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from skdeploy.boards.compile import compile_graphs, compile_module, new_module
 from skdeploy.boards.gaps import large_operations
@@ -16,7 +17,17 @@ from skdeploy.boards.kernels.values import INDEX
 from skdeploy.boards.profile import load_profile
 from skdeploy.deploy import build_functions, connect
 from skdeploy.deploy.bundles.building import REUSED
-from skdeploy.export import Dim, DType, TensorType, composite, evaluate, ops, trace, weight
+from skdeploy.export import (
+    Dim,
+    DType,
+    TensorType,
+    composite,
+    evaluate,
+    export_functions,
+    ops,
+    trace,
+    weight,
+)
 from skdeploy.export.checkpoint import Checkpoint
 from skdeploy.export.entries import language_entries
 from skdeploy.export.graph import parameters_of
@@ -28,6 +39,7 @@ from skdeploy.export.shapes import resolve
 from skdeploy.export.stored import store_matrices
 from tests.support import checkpoints
 from tests.support.command import skdeploy
+from tests.support.exports import LoadedExport
 from tests.support.runners import run_module
 
 BATCH, TIME = Dim("batch"), Dim("time")
@@ -120,6 +132,24 @@ def test_two_checkpoints_keep_their_own_weights(tmp_path):
     assert len(parameters_of(built)) == sum(len(parameters_of([graph])) for graph in graphs)
     for before, after in zip(graphs, built, strict=False):
         np.testing.assert_array_equal(evaluate(before, ids)[0], evaluate(after, ids)[0])
+
+
+def test_a_model_and_its_fine_tune_stay_apart_when_built_and_exported(tmp_path):
+    tuned = checkpoints.write(tmp_path / "tuned")
+    tensors = load_file(tuned / "model.safetensors")
+    save_file({key: x * 2 for key, x in tensors.items()}, tuned / "model.safetensors")
+    graphs = {
+        name: trace(load_model(Checkpoint.open(folder)).logits, TensorType([1, 72]))
+        for name, folder in {"base": checkpoints.tiny(), "tuned": tuned}.items()
+    }
+    x = normal(1, 72)
+    expected = {name: evaluate(graph, x)[0] for name, graph in graphs.items()}
+    assert not np.allclose(*expected.values())
+    export = LoadedExport(export_functions(graphs, tmp_path / "both.mlir"), tmp_path)
+    with connect(build_functions(graphs, output=tmp_path / "bundle")) as deployment:
+        for name in graphs:
+            for [actual] in (deployment.call(name, [x]), export.call(name, {"input0": x}).values()):
+                np.testing.assert_allclose(actual, expected[name], atol=1e-3)
 
 
 def test_uniform_weights_compile_in_a_loop(tmp_path):

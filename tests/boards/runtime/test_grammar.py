@@ -19,7 +19,7 @@ from skdeploy.deploy.text.tokenizer import Tokenizer
 from skdeploy.deploy.text.tool_calls import parse_reply
 from skdeploy.deploy.text.vocabulary import pack_vocabulary, token_bytes
 from skdeploy.export.checkpoint import Checkpoint
-from tests.boards.runtime.library import EFFORT, FLAGS, SANITIZER_OPTIONS
+from tests.boards.runtime.library import EFFORT, FLAGS, SANITIZER_OPTIONS, installed
 from tests.support import checkpoints, schemas
 from tests.support.bundles import shared_file
 from tests.support.needs import need
@@ -29,14 +29,11 @@ SMOLLM2_TOKENS, SMOLLM2_STOP = 49_152, 2
 
 
 def compile_checks(path):
-    sources = [
-        *SOURCE_FOLDER.glob("text/*.c"),
-        SOURCE_FOLDER / "base.c",
-        SOURCE_FOLDER / "os/pages.c",
-    ]
+    built = installed("address") / "build"
+    objects = [*built.glob("text/*.o"), built / "base.o", built / "os/pages.o"]
     main = Path(__file__).with_name("grammar_checks.c")
     subprocess.run(
-        ["cc", *C_FLAGS, *FLAGS["address"], "-I", SOURCE_FOLDER, main, *sources, "-o", path],
+        ["cc", *C_FLAGS, *FLAGS["address"], "-I", SOURCE_FOLDER, main, *objects, "-o", path],
         check=True,
     )
 

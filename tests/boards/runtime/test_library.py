@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 import ziglang
 
-from skdeploy.boards.runtime.portable import C_FLAGS
+from skdeploy.boards.features import host_arch
+from skdeploy.boards.runtime.portable import C_FLAGS, zig_flags
 from skdeploy.deploy.bundles.bundle import MODULE
 from tests.boards.runtime import library as skd
 from tests.boards.runtime.library import FLAGS, Refusal, Session, installed, open_model, output
@@ -84,7 +85,9 @@ def test_it_exports_only_its_header_has_no_globals_and_cannot_print_or_exit():
 
 def test_zig_builds_it_too_and_destdir_stays_out_of_the_files(tmp_path):
     zig = Path(ziglang.__file__).with_name("zig")
-    settings = [f"CC={zig} cc", "CFLAGS=-O2 -g0 -Werror", "PREFIX=/opt/skd"]
+    # With the runner's target, zig reuses the C library that it built for the runner.
+    flags = [x for x in zig_flags(host_arch(), "glibc") if x != "-dynamic"] + skd.ZIG_UNOPTIMISED
+    settings = [f"CC={zig} cc", f"CFLAGS={' '.join(flags)}", "PREFIX=/opt/skd"]
     skd.make(tmp_path / "build", "install", f"DESTDIR={tmp_path}", *settings)
     assert_keeps_to_itself(tmp_path / "opt/skd/lib")
     assert pkg_config(tmp_path / "opt/skd", "--cflags") == ["-I/opt/skd/include"]
