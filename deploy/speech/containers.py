@@ -52,7 +52,8 @@ class Container:
         elif end := self._stated_size():
             is_short = end > self._size + 1
             tail = self._read(end, LONGEST_END_TAG + 1)
-            has_more = len(tail) > LONGEST_END_TAG or self._magic in tail[:5]
+            is_tag = len(tail) <= LONGEST_END_TAG or tail.startswith(b"ID3")
+            has_more = not is_tag or self._magic in tail[:5]
         else:
             is_short = format == "FLAC" and heard_s < stated_s < _UNKNOWN_S
             has_more = not heard_s and unread > LONGEST_END_TAG
@@ -101,7 +102,7 @@ class Container:
             magic, flags, position, number, checksum, count = _OGG_PAGE.unpack(header)
             sizes = self._read(offset + len(header), count)
             size = len(header) + count + sum(sizes)
-            if magic == self._magic and offset + size > self._size:
+            if magic.startswith(b"TAG") or (magic == self._magic and offset + size > self._size):
                 break
             if offset and magic == self._magic and flags & _FIRST_PAGE:
                 return False, True

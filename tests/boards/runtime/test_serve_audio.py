@@ -58,6 +58,12 @@ def test_every_format_gives_the_host_s_transcript(server, tmp_path):
     assert upload(server, language="de", temperature=0).text == german
 
 
+def test_text_that_was_cut_off_is_logged():
+    with skd_serve([tiny_bundle("whisper")], log=(log := [])) as running:
+        upload(running)
+    assert any("0.0 to 2.2 s of a recording was cut off" in str(line) for line in log)
+
+
 def test_other_audio_goes_through_ffmpeg_or_is_refused_with_that_advice(server, tmp_path):
     need("ffmpeg")
     samples = np.frombuffer(WAV[44:], "<i2")

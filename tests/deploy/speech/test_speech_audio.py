@@ -126,6 +126,12 @@ def test_any_other_format_warns_only_if_it_was_cut_short(kind, given):
         assert seconds > 2 and len(source.warnings) == (size < len(data)) == (seconds < 5)
 
 
+@pytest.mark.parametrize("format", ["AU", "CAF", "OGG"])
+def test_a_tag_at_the_end_is_not_lost_audio(format, given):
+    with Source(given(encode(SOUND, format) + b"TAG".ljust(128))) as source:
+        assert sum(map(len, source)) == len(SOUND) and not source.warnings
+
+
 def test_a_flac_that_ends_between_two_frames_warns(given):
     half = encode(SOUND[: 10 * 4096], "FLAC")
     with Source(given(encode(SOUND, "FLAC")[: len(half)])) as source:
