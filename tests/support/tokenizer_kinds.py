@@ -124,6 +124,15 @@ def _qwen():
     return loaded(backend, tokenizer_class="Qwen2Tokenizer")
 
 
+def _qwen3_5():
+    """Combining marks belong to words."""
+    words = LLAMA3_WORDS.replace("{1,3}", "").replace(r"?\p{L}+", r"?[\p{L}\p{M}]+")
+    words = words.replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}")
+    backend = byte_level(pre_tokenizers.Split(Regex(words), "isolated"))
+    backend.normalizer = normalizers.NFC()
+    return loaded(backend, tokenizer_class="Qwen2Tokenizer")
+
+
 def _gemma():
     backend = sentence_pieces()
     backend.pre_tokenizer = pre_tokenizers.Split(" ", "merged_with_previous")
@@ -148,6 +157,7 @@ _FAMILIES = {
     "whisper": _whisper,
     "llama3": _llama3,
     "qwen": _qwen,
+    "qwen3_5": _qwen3_5,
     "gemma": _gemma,
     "moonshine": _moonshine,
 }
