@@ -46,8 +46,8 @@ def _read_model(vocab: Path, merges: Path) -> models.BPE:
     pieces, content = read_json(vocab), read_start(merges)
     try:
         lines = content.decode("utf-8-sig").splitlines()
-        pairs = [tuple(x.split()) for x in lines if x.strip() and not x.startswith("#version")]
-        return models.BPE(pieces, pairs)
+        pairs = [x.split() for x in lines if x.strip() and not x.startswith("#version")]
+        return models.BPE(pieces, [(left, right) for left, right in pairs])
     except Exception as error:  # The library raises nothing narrower.
         raise SkdeployError(
             f"{vocab} and {merges.name} do not make a tokenizer ({error}). Save it again."
