@@ -82,7 +82,7 @@ class Container:
         end = 8
         while len(header := self._read(end, _CAF_CHUNK.size)) == _CAF_CHUNK.size:
             kind, size = _CAF_CHUNK.unpack(header)
-            if kind == self._magic or not kind[:1].isalpha():
+            if kind.startswith((self._magic, b"TAG", b"ID3")) or not kind[:1].isalpha():
                 break
             if size < 0:
                 return None
