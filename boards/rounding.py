@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from ..export.ops.layers import LINEAR
 from ..export.quantize import WeightPlan
 from ..export.quantize.blocks import split_blocks
 from ..export.rewrites import as_matrix, inlined
-from ..export.shapes import Array
+from ..export.shapes import Array, resolve
 from ..export.tensor import Node, Tensor
 from .kernels.cpu.formats import Quantized, weight_format
 from .kernels.cpu.kernel_set import CpuKernels
@@ -67,7 +68,7 @@ class Rounding:
         else:
             steps = _steps(b, 127)
             a, b = _rounded(a * steps[:, :, None, None, :, 0], largest), np.rint(b / steps)
-        return np.asarray(node.primitive.evaluate(int, a, b))
+        return np.asarray(node.primitive.evaluate(partial(resolve, known={}), a, b))
 
 
 def codes_before_rounding(x: Array, largest: int) -> Array:

@@ -197,7 +197,9 @@ def _monomial(factors: Counter[Dim], count: int) -> Extent:
 
 def divide_exactly(dividend: Extent, divisor: Extent) -> Extent | None:
     """Returns the quotient, or None unless it is whole for any value of the dynamic extents."""
-    terms = [_monomials(e) if isinstance(e, Dim) else [(Counter(), e)] for e in (dividend, divisor)]
+    terms: list[list[tuple[Counter[Dim], int]]] = [
+        _monomials(e) if isinstance(e, Dim) else [(Counter(), e)] for e in (dividend, divisor)
+    ]
     if len(terms[1]) > 1 or not divisor:
         return None
     [(common, scale)] = terms[1]
