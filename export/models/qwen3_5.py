@@ -14,7 +14,7 @@ from ..recurrent import DeltaSpec
 from ..shapes import Array
 from ..tensor import Tensor, derive
 from .decoder import Decoder
-from .gemma3 import GemmaNorm
+from .gemma2 import GemmaNorm
 from .hybrid import CausalConvolution, HybridSettings, Taps
 from .layers import ACTIVATIONS, GatedMLP, Linear, RMSNorm, Scope
 from .settings import Count, Fraction

@@ -153,7 +153,8 @@ class Rope(Settings, frozen=True):
                 plain[int(self.partial_rotary_factor * size // 2) :] = 0
                 return plain / np.float32(self.factor or 1)
             case "longrope":
-                return np.reciprocal(np.asarray(self.short_factor, np.float32) * periods)
+                stretched: Frequencies = np.asarray(self.short_factor, np.float32) * periods
+                return np.float32(1) / stretched
             case "llama3":
                 assert self.factor and self.low_freq_factor and self.high_freq_factor
                 turns = self.low_freq_factor, self.high_freq_factor
