@@ -101,4 +101,7 @@ def _describe(kind: Any) -> str:
         return f"one of {', '.join(get_args(kind))}"
     if origin in _LISTS and (plural := _PLURALS.get(get_args(kind)[0])):
         return f"a list of {plural}"
-    return _WORDS.get(origin) or f"a {getattr(origin, '__name__', origin)}"
+    name = str(getattr(origin, "__name__", origin))
+    if name == "Graph":  # By name, since text runs need not load the tracer.
+        return "the graph that trace gives"
+    return _WORDS.get(origin) or f"{'an' if name[0] in 'AEIOU' else 'a'} {name}"
