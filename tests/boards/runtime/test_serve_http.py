@@ -3,6 +3,7 @@
 import json
 import random
 import re
+import secrets
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -13,6 +14,7 @@ import pytest
 from tests.boards.runtime.library import EFFORT
 from tests.boards.runtime.programs import command
 from tests.support.bundles import copy_of, tiny_bundle
+from tests.support.needs import need
 from tests.support.recordings import encode
 from tests.support.serving import CHAT, chat_body, event, form, post, skd_serve
 from tests.support.speech_checkpoints import babble
@@ -202,3 +204,25 @@ def test_many_clients_race_on_nothing():
     flags = "--wyoming=127.0.0.1:0", "--queue=8"
     with skd_serve(both(), *flags, runner="thread") as server, ThreadPoolExecutor(6) as pool:
         assert len(set().union(*pool.map(client, range(6)))) == 1
+
+
+def test_a_socket_without_a_file_admits_only_its_own_user():
+    need("root", "curl")
+    name = f"skd.{secrets.token_hex(8)}"
+    words = [*command("address"), "serve", f"--bundle={tiny_bundle().folder}", "--threads=1"]
+    ask = [
+        "curl",
+        "-sf",
+        "--noproxy",
+        "*",
+        "--abstract-unix-socket",
+        name,
+        "http://localhost/health",
+    ]
+    with subprocess.Popen([*words, f"--listen=unix:@{name}"], stderr=subprocess.PIPE) as process:
+        try:
+            assert any(line.startswith(b"Serving") for line in process.stderr)
+            answers = [subprocess.run(ask, user=x, capture_output=True) for x in (0, 65534, 0)]
+        finally:
+            process.terminate()
+    assert [bool(answer.stdout) for answer in answers] == [True, False, True]
