@@ -26,7 +26,7 @@ SYSTEMS = [Path(x) for x in os.environ.get("SKDEPLOY_ANDROID_SYSTEMS", "").split
 _HERE = Path(__file__).parent
 
 
-def _bridge_to_lavapipe(folder):
+def _bridge_to_lavapipe(folder, system):
     """Builds both halves of vulkan_bridge.c, and returns the environment that they need."""
     need("lavapipe")
     source, guest = _HERE / "vulkan_bridge.c", folder / "bridge_guest"
@@ -34,7 +34,8 @@ def _bridge_to_lavapipe(folder):
     run_zig(
         "cc", "-target", "aarch64-linux-musl", "-O1", "-DGUEST", "-fPIC", "-c", source, "-o", guest
     )
-    run_zig("ld.lld", "-shared", "-soname=libvulkan.so", guest, "-o", f"{guest}.so")
+    libc = system / "lib64/libc.so"
+    run_zig("ld.lld", "-shared", "-soname=libvulkan.so", guest, libc, "-o", f"{guest}.so")
     return {
         "VK_DRIVER_FILES": find_lavapipe().resolve(),
         "LP_NATIVE_VECTOR_WIDTH": 512,
@@ -67,7 +68,7 @@ class Android:
         given |= {"system": system or "", "lavapipe": "", "PATH": os.environ["PATH"]}
         environment = {"QEMU_CPU": "cortex-a76" if self.board == "arm64" else "max"}
         if self.board == "arm64":
-            environment |= _bridge_to_lavapipe(folder)
+            environment |= _bridge_to_lavapipe(folder, system)
             given["lavapipe"] = Path(environment["VK_DRIVER_FILES"]).parents[3]
         settings = [f"{name}={value}" for name, value in environment.items()]
         private = ["--map-root-user", "--net", "--mount", "--pid", "--kill-child", "--mount-proc"]

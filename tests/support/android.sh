@@ -27,7 +27,9 @@ if [ -n "$system" ]; then
             >/proc/sys/fs/binfmt_misc/register
     done
     if [ -n "$lavapipe" ]; then
-        mount --bind "$folder/bridge_guest.so" "$root/system/lib64/libvulkan.so"
+        # bionic loads this file as a program starts, and later finds libvulkan.so by its soname.
+        mkdir -p "$root/vendor/lib64"
+        cp "$folder/bridge_guest.so" "$root/vendor/lib64/libnetd_client.so"
         echo /bridge_host.so >"$root/etc/ld.so.preload"
     fi
 else

@@ -14,6 +14,17 @@ typedef struct {
 } Call;
 
 #ifdef GUEST
+// Android 11 puts a tag in the top byte of malloc's pointers, which this computer cannot follow.
+__attribute__((weak)) _Bool android_mallopt(int option, void *value, size_t size);
+__attribute__((constructor)) static void stop_tagging(void) {
+  enum { SET_HEAP_TAGGING_LEVEL = 8 };
+  int errors = dup(STDERR_FILENO);  // bionic would report the change there.
+  close(STDERR_FILENO);
+  if (android_mallopt) android_mallopt(SET_HEAP_TAGGING_LEVEL, &(int){0}, sizeof(int));
+  dup2(errors, STDERR_FILENO);
+  close(errors);
+}
+
 static Word cross(Call call) {
   sethostname((const char *)&call, sizeof call);
   return *(volatile Word *)&call.result;

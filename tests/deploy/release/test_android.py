@@ -106,7 +106,8 @@ def test_a_vulkan_bundle_runs_or_is_refused_with_the_cause(android):
     bundle = tiny_bundle(board="valhall4")
     if android.board == "arm64":
         assert [each.code for each in push(bundle, "adb").warnings] == ["software-driver"]
-        assert_runs(bundle, "adb")
+        flags = ["--bundle", bundle.folder, "--device", "adb", "--max-tokens=6", "--stream"]
+        assert skdeploy("run", "Hello", *flags).stdout.strip() == text_of("llama").strip()
         return
     # The 32-bit runtime gets as far as Android's own Vulkan loader.
     cause = "only with the firmware" if android.has_bionic_build else "Android 9 or later"
