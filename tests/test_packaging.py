@@ -1,35 +1,36 @@
-"""Installed as a user installs it, it runs from another folder."""
+"""Installed from a clone, a wheel or a git URL, it does what the README and the first run say.
+
+The commands are taken from those pages. Only their surroundings are made up: the Hub's cache holds
+a tiny model under SmolLM2's name, pip borrows this environment's packages, and the Raspberry Pi is
+an emulated one on loopback. The model is built once for this computer, and once for that board.
+"""
 
 import json
 import os
 import shutil
-import subprocess
+import signal
 import sys
-import sysconfig
 import venv
+from contextlib import contextmanager
 from pathlib import Path
+from shlex import quote
 
 import pytest
 
 from tests.support import checkpoints
-from tests.support.needs import need
-from tests.support.servers import client, new_board
+from tests.support.bundles import shared_file
+from tests.support.manual import FIRST_RUN, README, ROOT, Terminal, commands
+from tests.support.needs import find_program, need
+from tests.support.servers import client, free_port, new_board
 
 __all__ = ["client", "new_board"]
 
-ROOT = Path(__file__).parents[1]
 PACKAGES = ("boards", "configs", "deploy", "export")
-PIP = [sys.executable, "-m", "pip", "--disable-pip-version-check"]
-OFFLINE = ["--no-deps", "--no-build-isolation", "--no-index", "--no-cache-dir"]
-
-
-def run(*command, cwd=None, stdin=""):
-    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    result = subprocess.run(
-        command, cwd=cwd, env=environment, input=stdin, capture_output=True, text=True
-    )
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout
+PYTHON = quote(sys.executable)
+BUNDLE = ".skdeploy/bundle"
+FIRST_COMMAND = commands(README)[0]
+[SERVE] = [line for line in commands(FIRST_RUN) if line.startswith("skdeploy serve")]
+[CURL] = [line for line in commands(FIRST_RUN) if line.startswith("curl")]
 
 
 def files_in(folder):
@@ -38,52 +39,143 @@ def files_in(folder):
     return {path.relative_to(folder) for path in kept}
 
 
-@pytest.fixture
-def source(tmp_path):
-    """A copy of the working tree, because building writes into it."""
-    folder = tmp_path / "source"
+def clone(folder):
+    """Copies the working tree, because building writes into it."""
     for package in PACKAGES:
-        shutil.copytree(ROOT / package, folder / package)
+        shutil.copytree(
+            ROOT / package, folder / package, ignore=shutil.ignore_patterns("__pycache__")
+        )
     for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(ROOT / name, folder)
     return folder
 
 
-def install(requirement, source, prefix):
-    """A new environment that borrows this one's dependencies, but not its skdeploy."""
-    venv.create(prefix)
-    run(*PIP, "install", *OFFLINE, "--no-compile", "--target", prefix / "installed", requirement)
-    assert files_in(prefix / "installed/skdeploy") == files_in(source)
-    shutil.rmtree(source)
-    # A folder that a .pth file adds has its own .pth files ignored, the editable install's too.
-    site = next(prefix.glob("lib/*/site-packages"))
-    (site / "paths.pth").write_text(f"{prefix / 'installed'}\n{sysconfig.get_path('purelib')}\n")
-    python = prefix / "bin/python"
-    located = run(python, "-c", "import skdeploy.deploy as d; print(d.__file__)", cwd=prefix)
-    assert Path(located.strip()).is_relative_to(prefix)
-    return python, prefix / "installed/bin/skdeploy"
+def write_program(path, command):
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(f'#!/bin/sh\nexec {command} "$@"\n')
+    path.chmod(0o755)
 
 
-def test_from_a_wheel_the_three_bare_commands_work_in_a_row(source, tmp_path, new_board):
-    run(*PIP, "wheel", *OFFLINE, "--wheel-dir", tmp_path, source)
-    command = install(next(tmp_path.glob("*.whl")), source, tmp_path / "venv")
-    (elsewhere := tmp_path / "elsewhere").mkdir()
-    model = checkpoints.write(tmp_path / "model", num_hidden_layers=1)
-    board = new_board("dropbear")
-    settings = f"model = '{model}'\ndevice = '{board.device}'\nmax_tokens = 8\n"
-    (elsewhere / "skdeploy.toml").write_text(settings, encoding="utf-8-sig", newline="\r\n")
-    run(*command, "build", "--board", "host", cwd=elsewhere)
-    assert f"is live in {board.home}" in run(*command, "push", cwd=elsewhere)
-    streamed = run(*command, "run", "--stream", cwd=elsewhere, stdin="Hello")
-    here = json.loads(run(*command, "run", "Hello", "--device=local", "--json", cwd=elsewhere))
-    assert streamed.strip() == here["text"].strip() != ""
+def open_terminal(folder, shared, **settings):
+    """Returns a terminal that needs no network, in a folder with these settings."""
+    lines = [f"{key} = {value!r}\n" for key, value in ({"max_tokens": 8} | settings).items()]
+    (folder / "skdeploy.toml").write_text("".join(lines), encoding="utf-8-sig", newline="\r\n")
+    return Terminal(
+        folder,
+        PATH=f"{folder / 'programs'}:{os.environ['PATH']}",
+        # The .pth files of such a folder are ignored, and with them the editable skdeploy.
+        PYTHONPATH=":".join(path for path in sys.path if path.endswith("site-packages")),
+        HF_HUB_CACHE=shared / "hub",
+        HF_HUB_OFFLINE=1,
+        PIP_NO_INDEX=1,
+        PIP_NO_DEPS=1,
+        PIP_NO_BUILD_ISOLATION=0,  # pip reads this one as whether to isolate.
+        PIP_NO_CACHE_DIR=1,
+        PIP_COMPILE=0,
+        PIP_DISABLE_PIP_VERSION_CHECK=1,
+    )
 
 
-def test_from_a_git_url(source, tmp_path):
+def run_first_command(shared):
+    repository = shared / "hub" / f"models--{checkpoints.SMOLLM2.replace('/', '--')}"
+    commit = "0" * 40
+    snapshot = repository / "snapshots" / commit
+    checkpoints.write(snapshot, num_hidden_layers=1, max_position_embeddings=128)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    folder = clone(shared / "clone")
+    write_program(folder / "programs/python3", PYTHON)
+    answer = open_terminal(folder, shared).run(FIRST_COMMAND)
+    assert answer.strip()
+    shutil.copytree(folder / BUNDLE, shared / "bundle")
+    (shared / "answer").write_text(answer)
+
+
+@pytest.fixture
+def shared():
+    """Holds a clone in which the README's first command has run, with its bundle and its answer."""
+    return shared_file("first-command", run_first_command)
+
+
+@pytest.fixture
+def address(client):
+    """Returns a free address, to which curl sends what the manual sends to port 8080."""
+    need("curl")
+    address = f"127.0.0.1:{free_port()}"
+    options = f"connect-to = 127.0.0.1:8080:{address}\nnoproxy = *\nfail\n"
+    (client.folder.parent / ".curlrc").write_text(options)
+    return address
+
+
+@contextmanager
+def serving(terminal):
+    with terminal.start(SERVE) as server:
+        try:
+            assert server.stdout.readline().startswith("Serving")
+            yield
+        finally:
+            server.send_signal(signal.SIGINT)
+
+
+def reply_of(response):
+    return json.loads(response)["choices"][0]["message"]["content"].strip()
+
+
+def test_the_commands_of_the_readme_and_the_first_run(shared, client, new_board, address):
+    need("ssh")
+    board, folder = new_board("cortex-a76"), shared / "clone"
+    alias = f"Host raspberrypi.local\nHostName 127.0.0.1\nPort {board.port}\n"
+    client.trust(board, f"{alias}UserKnownHostsFile {client.known_hosts}")
+    # ssh takes the home folder from the account, not from $HOME.
+    write_program(folder / "programs/ssh", f"{find_program('ssh')} -F {quote(str(client.config))}")
+    for page in (FIRST_RUN, README):
+        first, *rest = commands(page)
+        assert first == FIRST_COMMAND
+        terminal, printed = open_terminal(folder, shared, listen=address), {}
+        for command in rest:
+            if command == CURL:
+                with serving(terminal):
+                    served = reply_of(terminal.run(command))
+            elif command != SERVE and "pytest" not in command:  # CI itself runs that one.
+                printed[command] = terminal.run(command)
+        assert terminal.run("command -v skdeploy").startswith(str(folder))
+        assert any(f"is live in {board.home}" in text for text in printed.values())
+        [alone] = [text for command, text in printed.items() if command.startswith("ssh")]
+        assert served and alone.strip().startswith(served.rstrip("\ufffd"))
+        board.wait_until_idle()
+        shutil.rmtree(board.home / "skdeploy")
+        (folder / ".skdeploy/state.json").unlink()
+
+
+def wheel_of(source, terminal):
+    terminal.run(f"{PYTHON} -m pip wheel {quote(str(source))}")
+    return str(next(terminal.folder.glob("*.whl")))
+
+
+def git_url_of(source, terminal):
     need("git")
-    git = ["git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@example.com"]
-    run(*git, "init")
-    run(*git, "add", ".")
-    run(*git, "commit", "--no-gpg-sign", "--no-verify", "--message=Snapshot")
-    command = install(f"git+{source.as_uri()}", source, tmp_path / "venv")
-    assert json.loads(run(*command, "doctor", "--json", cwd=tmp_path))["runner_accepts_modules"]
+    git = f"git -C {quote(str(source))} -c user.name=test -c user.email=test@example.com"
+    terminal.run(f"{git} init && {git} add . && {git} commit --no-gpg-sign --no-verify -m Snapshot")
+    return f"git+{source.as_uri()}"
+
+
+@pytest.mark.parametrize("package", [wheel_of, git_url_of])
+def test_installed_elsewhere_it_runs_serves_and_packs(package, shared, address, tmp_path):
+    source, folder = clone(tmp_path / "source"), tmp_path / "elsewhere"
+    venv.create(folder / ".venv")
+    terminal = open_terminal(folder, shared, listen=address)
+    terminal.run(f".venv/bin/python -m pip install {quote(package(source, terminal))}")
+    assert files_in(next(folder.glob(".venv/lib/*/site-packages/skdeploy"))) == files_in(source)
+    shutil.rmtree(source)
+    terminal.run(". .venv/bin/activate")
+    located = terminal.run("python -c 'import skdeploy.deploy as d; print(d.__file__)'")
+    assert Path(located.strip()).is_relative_to(folder)
+
+    shutil.copytree(shared / "bundle", folder / BUNDLE)
+    assert terminal.run(FIRST_COMMAND.split(" && ")[-1]) == (shared / "answer").read_text()
+    with serving(terminal):
+        served = reply_of(terminal.run(CURL))
+    terminal.run("skdeploy pack --format tar -o skd.tar")
+    terminal.run("mkdir root && tar -xf skd.tar -C root")
+    packed = terminal.run("root/usr/bin/skd run Hello --max-tokens 32")
+    assert packed.strip() == served != ""
