@@ -5,6 +5,7 @@ import os
 import queue
 import shutil
 import stat
+import sys
 import tempfile
 import threading
 from collections.abc import Iterable, Iterator
@@ -198,8 +199,10 @@ def _file_blocks(
 ) -> Iterator[Samples]:
     """Reads to the end of the data: an MP3's or a streamed file's stated length may be wrong."""
     frames, rate = 0, sound.samplerate
+    # Asked for more than it has, a FLAC's decoder would take a tag for damage.
+    end = sound.frames if sound.format == "FLAC" and container.ends_with_tag else sys.maxsize
     try:
-        while len(block := sound.read(_BLOCK_FRAMES, "float32", always_2d=True)):
+        while len(block := sound.read(min(_BLOCK_FRAMES, end - frames), "float32", always_2d=True)):
             frames += len(block)
             yield block
     except soundfile.LibsndfileError as error:

@@ -27,6 +27,12 @@ _FIRST_PAGE, _LAST_PAGE = 2, 4
 _MIRRORED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 _MP3_COUNT = re.compile(rb"\xff[\xe0-\xff].{11,36}(?:Xing|Info)\0\0\0", re.DOTALL)
 """The first frame of an MP3 that states its length. Any other's is only estimated."""
+_MOST_PADDING_FRAMES = 4
+_ESTIMATE_ERROR = 0.001
+"""Even at a constant rate, an MP3's frames differ by a byte."""
+_FLAC_START = re.compile(rb"fLaC[\0\x80]\0\0\x22")
+_FLAC_READ_AHEAD = 1 << 16
+_ID3V1_BYTES = 128
 
 
 class Container:
@@ -36,6 +42,10 @@ class Container:
         self._file, self.name = file.fileno(), name
         self._size = os.fstat(self._file).st_size
         self._magic = self._read(0, 4)
+
+    @property
+    def ends_with_tag(self) -> bool:
+        return self._read(max(self._size - _ID3V1_BYTES, 0), 3) == b"TAG"
 
     def check(self, format: str, heard_s: float, stated_s: float) -> list[str]:
         """Call it once the decoder has finished. Returns a warning if the file was cut short.
@@ -48,15 +58,21 @@ class Container:
         elif format == "MP3":
             is_short = heard_s < stated_s and self._is_counted_mp3()
             tail = self._read(self._size - unread, LONGEST_END_TAG + 1)
-            has_more = len(tail) > LONGEST_END_TAG or bool(_MP3_COUNT.search(tail))
+            # Decoding stops at the estimate, and a tail as short as a tag can hold seconds.
+            frames = tail.count(tail[:2]) if tail.startswith(b"\xff") else 0
+            is_joined = len(tail) > LONGEST_END_TAG or bool(_MP3_COUNT.search(tail))
+            is_misjudged = frames > _MOST_PADDING_FRAMES and unread > _ESTIMATE_ERROR * self._size
+            has_more = is_joined or is_misjudged
+        elif format == "FLAC":
+            is_short = heard_s < stated_s < _UNKNOWN_S
+            start = max(self._size - _FLAC_READ_AHEAD, self._after_id3(0) + 1)
+            is_joined = bool(_FLAC_START.search(self._read(start, _FLAC_READ_AHEAD)))
+            has_more = is_joined or unread > LONGEST_END_TAG
         elif end := self._stated_size():
             is_short = end > self._size + 1
-            tail = self._read(end, LONGEST_END_TAG + 1)
-            is_tag = len(tail) <= LONGEST_END_TAG or tail.startswith(b"ID3")
-            has_more = not is_tag or self._magic in tail[:5]
+            has_more = self._holds_sound_after(end)
         else:
-            is_short = format == "FLAC" and heard_s < stated_s < _UNKNOWN_S
-            has_more = not heard_s and unread > LONGEST_END_TAG
+            is_short, has_more = False, not heard_s and unread > LONGEST_END_TAG
         if has_more:
             raise SkdeployError(
                 f"{self.name} goes on past the {heard_s:.1f} s that its header gives: it is "
@@ -68,6 +84,16 @@ class Container:
 
     def _read(self, offset: int, count: int) -> bytes:
         return os.pread(self._file, count, offset) if offset < self._size else b""
+
+    def _holds_sound_after(self, end: int) -> bool:
+        tail = self._read(self._after_id3(end), LONGEST_END_TAG + 1)
+        return len(tail) > LONGEST_END_TAG or self._magic in tail[: _ID3V1_BYTES + 5]
+
+    def _after_id3(self, offset: int) -> int:
+        """Returns where the tag at `offset` ends, which may hold a picture; or else `offset`."""
+        if not (tag := self._read(offset, 10)).startswith(b"ID3"):
+            return offset
+        return offset + 10 + sum(byte << 7 * place for place, byte in enumerate(tag[:5:-1]))
 
     def _stated_size(self) -> int | None:
         if self._magic == b"caff":
@@ -82,7 +108,7 @@ class Container:
         end = 8
         while len(header := self._read(end, _CAF_CHUNK.size)) == _CAF_CHUNK.size:
             kind, size = _CAF_CHUNK.unpack(header)
-            if kind.startswith((self._magic, b"TAG", b"ID3")) or not kind[:1].isalpha():
+            if kind.startswith((*_SIZES, self._magic, b"TAG", b"ID3")) or not kind[:1].isalpha():
                 break
             if size < 0:
                 return None
@@ -90,10 +116,7 @@ class Container:
         return end
 
     def _is_counted_mp3(self) -> bool:
-        start, tag = 0, self._read(0, 10)
-        if tag.startswith(b"ID3"):
-            start = 10 + sum(byte << 7 * place for place, byte in enumerate(tag[:5:-1]))
-        return bool(_MP3_COUNT.search(self._read(start, 64)))
+        return bool(_MP3_COUNT.search(self._read(self._after_id3(0), 64)))
 
     def _ogg_ends(self) -> tuple[bool, bool]:
         """Returns whether the last page is missing, and whether another stream follows."""
@@ -112,7 +135,7 @@ class Container:
             # A recording of a broadcast skips from its headers to a later page.
             offset, expected = offset + size, number + 1 if position > 0 else None
             if flags & _LAST_PAGE:
-                return False, self._magic in self._read(offset, LONGEST_END_TAG)
+                return False, self._holds_sound_after(offset)
         return True, False
 
 

@@ -2,10 +2,12 @@
 
 import io
 import struct
+import subprocess
 
 import numpy as np
 import soundfile
 
+from tests.support.needs import need
 from tests.support.speech_checkpoints import RATE, silence, speak
 from tests.support.speech_sentences import SENTENCES
 
@@ -14,6 +16,14 @@ def encode(samples, format, subtype=None, rate=RATE):
     buffer = io.BytesIO()
     soundfile.write(buffer, samples, rate, subtype, format=format)
     return buffer.getvalue()
+
+
+def from_ffmpeg(samples, options):
+    """Returns what ffmpeg writes to a pipe, where it cannot go back to state a length."""
+    need("ffmpeg")
+    command = ["ffmpeg", "-v", "error", "-i", "-", *options.split(), "-"]
+    wav = encode(samples, "WAV")
+    return subprocess.run(command, input=wav, capture_output=True, check=True).stdout
 
 
 def streamed(wav, length=0x8000_0000):

@@ -1,6 +1,6 @@
 #include "speech/formats.h"
 
-enum { EXTENSIBLE = 0xfffe, SHORTEST_TEXT = 16 };
+enum { EXTENSIBLE = 0xfffe, SHORTEST_TEXT = 16, AAC_HEADER_SIZE = 7, PACKET_SIZE = 188 };
 
 // A question mark in a pattern stands for any byte.
 static const struct {
@@ -17,6 +17,9 @@ static const struct {
     {"caff", "CAF"},
     {".snd", "AU"},
     {"#!AMR", "AMR"},
+    {"0&\xb2u", "WMA"},
+    {"wvpk", "WavPack"},
+    {"NIST_1A", "NIST SPHERE"},
     {"RIFX", "big-endian WAV"},
     {"riff", "Wave64"},
     {"RIFF", "RIFF, but not WAV"},
@@ -42,19 +45,38 @@ bool may_start_wav(Bytes bytes) {
 }
 
 // Two samples can look like one frame's header, so the next frame must be in its place too.
-static bool is_mp3(Bytes start) {
-  static const uint16_t KILOBITS[2][16] = {
+static bool repeats_at(Bytes start, size_t next, size_t count) {
+  return next + count <= start.size && memcmp(start.data, start.data + next, count) == 0;
+}
+
+static bool is_mpeg_layer(Bytes start, unsigned layer) {
+  static const uint16_t KILOBITS[3][16] = {
       {0, 8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160},
+      {0, 32, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 384},
       {0, 32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320}};
   static const uint16_t RATES[4] = {44100, 48000, 32000};
   const uint8_t *bytes = start.data;
-  if (start.size < 3 || bytes[0] != 0xff || (bytes[1] & 0xe6) != 0xe2) return false;
+  if (start.size < 3 || bytes[0] != 0xff || (bytes[1] & 0xe6u) != (0xe0 | (4 - layer) << 1))
+    return false;
   unsigned version = bytes[1] >> 3 & 3, is_first = version == 3;
-  unsigned kilobits = KILOBITS[is_first][bytes[2] >> 4];
+  unsigned kilobits = KILOBITS[is_first ? layer - 1 : 0][bytes[2] >> 4];
   unsigned rate = RATES[bytes[2] >> 2 & 3] >> (is_first ? 0 : version == 2 ? 1 : 2);
   if (version == 1 || !kilobits || !rate) return false;
-  size_t next = (is_first ? 144000 : 72000) * kilobits / rate + (bytes[2] >> 1 & 1);
-  return next + 2 <= start.size && memcmp(bytes, bytes + next, 2) == 0;
+  size_t next = (is_first || layer == 2 ? 144000 : 72000) * kilobits / rate + (bytes[2] >> 1 & 1);
+  return repeats_at(start, next, 2);
+}
+
+static bool is_aac(Bytes start) {
+  const uint8_t *bytes = start.data;
+  if (start.size < AAC_HEADER_SIZE || bytes[0] != 0xff || (bytes[1] & 0xf6) != 0xf0) return false;
+  size_t next = (size_t)((bytes[3] & 3) << 11 | bytes[4] << 3 | bytes[5] >> 5);
+  return next > AAC_HEADER_SIZE && repeats_at(start, next, 3);
+}
+
+// Its first packet opens the table of programmes or that of services.
+static bool is_transport_stream(Bytes start) {
+  return repeats_at(start, PACKET_SIZE, 1) && agrees_with(start, "G@") &&
+         (start.data[2] == 0 || start.data[2] == 0x11);
 }
 
 static bool is_text(Bytes start) {
@@ -76,7 +98,10 @@ void refuse_other_formats(Trap *trap, const char *name, Bytes start) {
   for (size_t i = 0; i < COUNT(CONTAINERS); i++)
     if (start.size >= strlen(CONTAINERS[i].pattern) && agrees_with(start, CONTAINERS[i].pattern))
       refuse_format(trap, name, CONTAINERS[i].name);
-  if (is_mp3(start)) refuse_format(trap, name, "MP3");
+  if (is_mpeg_layer(start, 2)) refuse_format(trap, name, "MP2");
+  if (is_mpeg_layer(start, 3)) refuse_format(trap, name, "MP3");
+  if (is_aac(start)) refuse_format(trap, name, "AAC");
+  if (is_transport_stream(start)) refuse_format(trap, name, "MPEG-TS");
   if (is_text(start)) fail(trap, SKD_INVALID, "%.300s is text, not audio", name);
 }
 

@@ -20,7 +20,7 @@ from skdeploy.export.speech_usage import Usage
 from tests.boards.runtime.library import EFFORT, SANITIZER_OPTIONS
 from tests.support.bundles import shared_file
 from tests.support.needs import need
-from tests.support.recordings import breath, conversation, encode, streamed
+from tests.support.recordings import breath, conversation, encode, from_ffmpeg, streamed
 from tests.support.speech_checkpoints import RATE, babble, silence
 
 SOUND = babble(RATE // 2 + 1)
@@ -96,6 +96,8 @@ QUIRKS = {
     "headers in a stream": streamed(WAV)[:-1] + streamed(WAV) + WAV,
     "ends as a header starts": streamed(WAV) + b"RIFFsizeWA",
     "raw that starts as MP3": b"\xff\xfb\x90\x00" + WAV[44:],
+    "raw that starts as MP2": b"\xff\xfd\x90\x00" + WAV[44:],
+    "raw that starts as AAC": b"\xff\xf1\x60\x40\x10\x1f" + WAV[44:],
     "channels that cancel": encode(np.outer(SOUND, [0, 1, -0.9]), "WAV"),
     "no sound": WAV[:44],
     "nothing": b"",
@@ -115,6 +117,7 @@ REFUSED = {
     "is AIFF": encode(SOUND, "AIFF"),
     "is Wave64": encode(SOUND, "W64"),
     "is M4A": b"\0\0\0\x20ftypM4A " + bytes(4000),
+    "is NIST": encode(SOUND, "NIST"),
     "IMA ADPCM": encode(SOUND, "WAV", "IMA_ADPCM"),
     "is text": b"These are the minutes of the meeting.\n",
     "ends within a WAV header": WAV[:30],
@@ -134,6 +137,23 @@ REFUSED = {
 @pytest.mark.parametrize("cause", REFUSED)
 def test_what_cannot_be_read_in_full_is_refused_with_its_cause(checks, cause):
     assert cause in checks(REFUSED[cause], "read", RATE, status=1).stderr.decode()
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("AAC", "-f adts"),
+        ("MP2", "-f mp2"),
+        ("MP2", "-ar 44100 -f mp2"),
+        ("MPEG-TS", "-f mpegts"),
+        ("WMA", "-b:a 32k -f asf"),
+        ("WavPack", "-f wv"),
+    ],
+)
+def test_a_compressed_stream_is_not_taken_for_raw_pcm(checks, name, options):
+    assert (
+        f"is {name}." in checks(from_ffmpeg(SOUND, options), "read", RATE, status=1).stderr.decode()
+    )
 
 
 @pytest.mark.parametrize("rate", [1000, 8000, 11_025, 16_001, 22_050, 44_100, 48_000, 192_000])

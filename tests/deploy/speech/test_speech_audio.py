@@ -16,7 +16,7 @@ import soundfile
 from skdeploy.deploy import SkdeployError
 from skdeploy.deploy.speech.audio import Source
 from skdeploy.deploy.speech.pieces import Cutter
-from tests.support.recordings import breath, conversation, encode, streamed, trimmed
+from tests.support.recordings import breath, conversation, encode, from_ffmpeg, streamed, trimmed
 from tests.support.speech_checkpoints import RATE, babble, silence, speak
 from tests.support.speech_sentences import SENTENCES
 
@@ -126,7 +126,7 @@ def test_any_other_format_warns_only_if_it_was_cut_short(kind, given):
         assert seconds > 2 and len(source.warnings) == (size < len(data)) == (seconds < 5)
 
 
-@pytest.mark.parametrize("format", ["AU", "CAF", "OGG"])
+@pytest.mark.parametrize("format", ["AU", "CAF", "FLAC", "OGG"])
 def test_a_tag_at_the_end_is_not_lost_audio(format, given):
     with Source(given(encode(SOUND, format) + b"TAG".ljust(128))) as source:
         assert sum(map(len, source)) == len(SOUND) and not source.warnings
@@ -208,6 +208,15 @@ def test_an_mp3_with_tags_is_decoded_without_a_glitch_or_a_warning(given, capfd)
     assert "error" not in capfd.readouterr().err
 
 
+@pytest.mark.parametrize("options", ["-f mp2", "-f mp3", "-ar 44100 -f mp3"])
+def test_mpeg_audio_that_states_no_length_is_read_to_the_end(options, given):
+    assert len(SOUND) <= len(read(given(from_ffmpeg(SOUND, options)))) < len(SOUND) + RATE // 5
+
+
+def test_a_pipe_of_nist_sphere_is_not_taken_for_raw_pcm():
+    assert np.array_equal(read(Dribble(encode(SOUND, "NIST"))), SOUND)
+
+
 def test_raw_pcm_comes_from_a_pipe_or_a_file_that_is_named_so(tmp_path):
     pcm = encode(SOUND, "RAW", "PCM_16")
     (tmp_path / "sound.RAW").write_bytes(pcm)
@@ -239,6 +248,19 @@ def test_raw_pcm_comes_from_a_pipe_or_a_file_that_is_named_so(tmp_path):
         (lambda: encode(SOUND, "WAV") + encode(SOUND, "WAV")[36:], "past the 5.0 s"),
         (lambda: encode(SOUND, "AU") * 2, "past the 5.0 s"),
         (lambda: encode(SOUND, "CAF") * 2, "past the 5.0 s"),
+        (lambda: encode(SOUND, "OGG") + encode(SOUND, "MP3"), "past the 5.0 s"),
+        (lambda: encode(SOUND, "CAF") + encode(SOUND, "WAV"), "past the 5.0 s"),
+        (
+            lambda: encode(SOUND, "AU") + b"ID3\4" + bytes(6) + encode(SOUND, "MP3"),
+            "past the 5.0 s",
+        ),
+        (lambda: encode(SOUND, "FLAC") * 2 + b"TAG".ljust(128), "past the 5.0 s"),
+        (lambda: encode(SOUND[:999], "FLAC") * 2 + b"TAG".ljust(128), "past the 0.1 s"),
+        (lambda: from_ffmpeg(np.append(SOUND[:4000], silence(2)), "-q:a 4 -f mp3"), "to a pipe"),
+        (lambda: from_ffmpeg(SOUND[:RATE], "-f adts"), "ffmpeg -i"),
+        (lambda: from_ffmpeg(SOUND[:RATE], "-f mpegts"), "ffmpeg -i"),
+        (lambda: from_ffmpeg(SOUND[:RATE], "-b:a 32k -f asf"), "ffmpeg -i"),
+        (lambda: from_ffmpeg(SOUND[:RATE], "-f wv"), "ffmpeg -i"),
         (lambda: unfinished(encode(SOUND, "WAV", "IMA_ADPCM")), "past the 0.0 s"),
         (lambda: damaged_ogg(lambda page: b""), "damaged at byte"),
         (lambda: damaged_ogg(lambda page: page[:-9] + bytes(9)), "damaged at byte"),
