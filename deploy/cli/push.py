@@ -27,7 +27,7 @@ def command(
         typer.Option(
             "--device",
             metavar="DEVICE",
-            help="[user@]host[:port] or an SSH alias; repeat it for several boards. "
+            help="[user@]host[:port], an SSH alias or adb[:SERIAL]; repeat it for several boards. "
             "Default: the last push's.",
         ),
     ] = None,
