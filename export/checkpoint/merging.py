@@ -17,6 +17,7 @@ from .adapter import Adapter
 from .tensors import MERGE_ADAPTER, Floats, StoredTensor, bare_name, tensors_in, unwrapped_name
 
 _TABLES = (("embed_tokens", "lm_head"), ("decoder.embed_tokens", "proj_out"))
+_PER_LAYER_TABLE = "embed_tokens_per_layer"
 _OTHER_SENSES = re.compile(
     r"\b(vision_\w+|visual|audio_tower|multi_modal_\w+|embed_(vision|audio))\b"
 )
@@ -27,6 +28,7 @@ _KEY = re.compile(
     r"(?:\..+)?|\w+)"
 )
 _DELTA = "trainable_tokens_delta"
+_UNTRAINED = ("base_layer.weight", "weight", "original_module.weight")
 _SAME_BASE = "Check that this is the base that the adapter was trained on, or name it with --base."
 
 
@@ -63,6 +65,8 @@ def merge(
     for embedding, head in _TABLES:
         if f"{embedding}.weight" in base or f"{head}.weight" in base:
             merger.adapt_tables(embedding, head, may_be_tied)
+    if _PER_LAYER_TABLE in merger.modules and f"{_PER_LAYER_TABLE}.weight" in base:
+        merger.adapt_lone_table(_PER_LAYER_TABLE)
     for name in list(merger.modules):
         merger.adapt_layer(name)
     return merger.tensors
@@ -89,24 +93,26 @@ class _Merger:
             return  # The model's loader says which is missing.
 
         copies = [self._trained_copy(module, "weight") for module in modules]
-        under = [x.take("base_layer.weight", "weight", "original_module.weight") for x in modules]
-        width = stored[0].shape[1:]
+        under = [module.take(*_UNTRAINED) for module in modules]
         if is_tied:
             stored = [under[0] or under[1] or stored[0]] * 2
         tables = [x or y or z for x, y, z in zip(copies, under, stored, strict=True)]
-        for table in tables:
-            self._check_shape(table, (*table.shape[:1], *width))
 
         deltas = [module.take(_DELTA) for module in modules]
         if is_tied and not copies[1]:
             deltas[1] = deltas[1] or deltas[0]
+        width = stored[0].shape[1:]
         for key, module, table, delta in zip(keys, modules, tables, deltas, strict=True):
-            if delta:
-                table = self._with_rows(table, self._settings.token_ids(module.name), delta)
-            self.tensors[key] = self._with_lora(table, module)
-            self._refuse_the_rest(module)
+            self.tensors[key] = self._adapted_table(table, width, module, delta)
         if len(rows := {self.tensors[key].shape[0] for key in keys}) > 1:
             raise self._unsaved_rows(min(rows))
+
+    def adapt_lone_table(self, name: str) -> None:
+        """Gemma 4 has a further table with a row for each token, which is tied to nothing."""
+        module, key = self.modules.pop(name), f"{name}.weight"
+        copy, under = self._trained_copy(module, "weight"), module.take(*_UNTRAINED)
+        table, width = copy or under or self.tensors[key], self.tensors[key].shape[1:]
+        self.tensors[key] = self._adapted_table(table, width, module, module.take(_DELTA))
 
     def adapt_layer(self, name: str) -> None:
         module = self.modules.pop(name)
@@ -123,6 +129,20 @@ class _Merger:
             weight = self._base(f"{name}.weight", next(iter(module.parts.values())))
             self.tensors[f"{name}.weight"] = self._with_lora(weight, module)
         self._refuse_the_rest(module)
+
+    def _adapted_table(
+        self,
+        table: StoredTensor,
+        width: tuple[int, ...],
+        module: _Module,
+        delta: StoredTensor | None,
+    ) -> StoredTensor:
+        self._check_shape(table, (*table.shape[:1], *width))
+        if delta:
+            table = self._with_rows(table, self._settings.token_ids(module.name), delta)
+        table = self._with_lora(table, module)
+        self._refuse_the_rest(module)
+        return table
 
     def _trained_copy(self, module: _Module, leaf: str) -> StoredTensor | None:
         plain = [leaf] if self._settings.is_saved(module.name) else []

@@ -226,7 +226,8 @@ class Gemma4(Decoder):
         if self.per_layer and rows < self.vocab_size:
             raise SkdeployError(
                 f"{_PER_LAYER_TABLE} in {checkpoint.folder} has {rows:,} rows, but the model has "
-                f"{self.vocab_size:,} tokens. After adding tokens, resize that table too."
+                f"{self.vocab_size:,} tokens. After adding tokens, resize that table too. An "
+                "adapter must also name it in modules_to_save or trainable_token_indices."
             )
 
     def hidden(self, tokens: Tensor, cache: KVCache) -> Tensor:

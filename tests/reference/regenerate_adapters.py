@@ -22,6 +22,7 @@ from tests.support import adapters, speech_checkpoints
 TABLES = ["embed_tokens", "lm_head"]
 QUERY = ["q_proj"]
 ADDED = [276, 277, 278]
+GEMMA4_TABLES = ["embed_tokens", "embed_tokens_per_layer"]
 
 # Each is (family, LoraConfig's arguments). qwen2, qwen3, gemma3_text and whisper have tied tables.
 # `rows` resizes the tables first, and `save_tables` is PEFT's save_embedding_layers.
@@ -62,6 +63,17 @@ CASES = {
     "only_tokens": (
         "qwen3",
         {"rows": 279, "trainable_token_indices": ADDED, "save_tables": False},
+    ),
+    "lfm2": ("lfm2", {"target_modules": ["in_proj", "out_proj", "w2"]}),
+    "phi3": ("phi3", {"target_modules": ["qkv_proj", "gate_up_proj"], "use_dora": True}),
+    "qwen3_5": ("qwen3_5_text", {"target_modules": ["q_proj", "in_proj_qkv", "in_proj_a"]}),
+    "gemma4_saved": ("gemma4_text", {"rows": 374, "modules_to_save": [*GEMMA4_TABLES, "lm_head"]}),
+    "gemma4_tokens": (
+        "gemma4_text",
+        {
+            "rows": 374,
+            "trainable_token_indices": {name: [7, 371, 372, 373] for name in GEMMA4_TABLES},
+        },
     ),
     "whisper": ("whisper", {"target_modules": ["v_proj", "proj_out"]}),
     "whisper_dora": ("whisper", {"target_modules": ["fc1"], "use_dora": True}),
