@@ -6,7 +6,7 @@ from pathlib import Path
 from ..errors import SkdeployError
 from ..progress import Progress
 from .adapter_settings import read_adapter_settings
-from .files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, WEIGHTS, WEIGHTS_INDEX
+from .files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, WEIGHTS, WEIGHTS_INDEX
 from .source import Source, locate
 from .tensors import refuse_other_formats
 
@@ -14,6 +14,7 @@ NAME_THE_BASE = (
     "Name the base with --base: a folder or a Hugging Face id of the bf16, f16 or f32 model that "
     "the adapter was trained on."
 )
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _IN_A_CACHE = re.compile(r".*/models--([^/]+?)--([^/]+)/snapshots/([0-9a-f]{40})/?")
 # Unsloth trains on its 4-bit copy of a model, and itself merges into the one without this ending.
 _QUANTISED_COPY = re.compile(r"(unsloth/[^/]+?)(-unsloth)?-bnb-4bit", re.IGNORECASE)
@@ -28,6 +29,13 @@ def _is_folder(start: Path, name: str) -> bool:
         return (start / Path(name).expanduser()).is_dir()
     except (OSError, RuntimeError):  # Another computer's path may be another user's here.
         return False
+
+
+def _is_named_after(adapter: Path, start: Path, name: str) -> bool:
+    """Returns whether the training wrote to a folder with its base's id, as in out/owner/model."""
+    if start == Path() and (start / name / CONFIG).exists():
+        return False  # PEFT, run from here, would load this one.
+    return bool(_HUB_ID.fullmatch(name)) and adapter.is_relative_to((start / name).resolve())
 
 
 class Adapter:
@@ -55,7 +63,7 @@ class Adapter:
         return source
 
     def fetch_weights(self, progress: Progress) -> None:
-        self.source.fetch_weights(progress)
+        self.source.fetch_adapter(progress)
         if not self.weights_path.exists():
             for path in self.source.folder.glob("adapter_model.*"):
                 refuse_other_formats(path)
@@ -72,7 +80,9 @@ class Adapter:
 
     def _locate_own_base(self, progress: Progress) -> Source:
         name, folder = self.settings.base_model_name_or_path, self.source.folder
-        if (folder / WEIGHTS).exists() or (folder / WEIGHTS_INDEX).exists():
+        has_model = (folder / WEIGHTS).exists() or (folder / WEIGHTS_INDEX).exists()
+        # On the Hub a merged copy often lies beside its adapter, and only its owner can remove it.
+        if name == self.source.name if self.source.commit else has_model:
             raise SkdeployError(
                 f"{folder} holds both an adapter and a whole model, which may be merged already. "
                 f"If it is, remove {ADAPTER_CONFIG}. If it is the base, name it with --base."
@@ -81,7 +91,7 @@ class Adapter:
             raise SkdeployError(f"{self.config_path} names no base model. {NAME_THE_BASE}")
         # A relative path starts where the training ran, which is usually above its output.
         for start in (Path(), *(() if self.source.commit else (folder, *folder.parents))):
-            if _is_folder(start, name):
+            if _is_folder(start, name) and not _is_named_after(folder, start, name):
                 return locate(start / Path(name).expanduser(), None, None, progress)
         model, revision = name, self._base_revision
         if cached := _IN_A_CACHE.fullmatch(name.replace("\\", "/")):

@@ -50,11 +50,16 @@ def fetch_text(repo: str, revision: str | None, subfolder: str, progress: Progre
 
 def fetch_weights(repo: str, commit: str, subfolder: str, progress: Progress) -> None:
     """Downloads the weights of the commit that `fetch_text` found, wherever its branch is now."""
-    names = [*_SETTINGS, WEIGHTS, ADAPTER_WEIGHTS]
+    names = [*_SETTINGS, WEIGHTS]
     folder = _download(repo, commit, _within(subfolder, names), progress) / subfolder
     if (folder / WEIGHTS_INDEX).exists() and not (folder / WEIGHTS).exists():
         shards = [glob.escape(name) for name in shard_names(folder / WEIGHTS_INDEX)]
         _download(repo, commit, _within(subfolder, shards), progress)
+
+
+def fetch_adapter(repo: str, commit: str, subfolder: str, progress: Progress) -> None:
+    """Does the same for an adapter's weights, without any merged model that lies beside them."""
+    _download(repo, commit, _within(subfolder, [ADAPTER_CONFIG, ADAPTER_WEIGHTS]), progress)
 
 
 def _within(subfolder: str, patterns: Sequence[str]) -> list[str]:
@@ -89,7 +94,7 @@ def _download(repo: str, revision: str | None, patterns: list[str], progress: Pr
     except (OSError, errors.HTTPError) as error:  # type: ignore[attr-defined]
         # Offline, newer clients refuse a cached snapshot that lacks any file, even the model card.
         optional = (MODEL_CARD, *LICENCE_FILES, PROCESSOR_TEMPLATE)
-        needed = [pattern for pattern in patterns if pattern not in optional]
+        needed = [pattern for pattern in patterns if posixpath.basename(pattern) not in optional]
         if hasattr(error, "snapshot_path") and needed != patterns:
             return _download(repo, revision, needed, progress)
         raise SkdeployError(

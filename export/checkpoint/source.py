@@ -28,6 +28,10 @@ class Source:
         if self.commit:
             hub.fetch_weights(self.name, self.commit, self.subfolder, progress)
 
+    def fetch_adapter(self, progress: Progress) -> None:
+        if self.commit:
+            hub.fetch_adapter(self.name, self.commit, self.subfolder, progress)
+
 
 def locate(
     model: str | Path, revision: str | None, subfolder: str | None, progress: Progress

@@ -152,6 +152,32 @@ def test_an_adapters_base_is_fetched_by_whatever_name_training_left(hub, tmp_pat
         assert (base.name, base.commit) == ("unsloth/base", commit)
 
 
+@pytest.mark.parametrize("is_sharded", [False, True])
+def test_a_merged_model_beside_an_adapter_is_left_on_the_hub(hub, tmp_path, is_sharded):
+    repo = checkpoints.write(tmp_path / "repo", "qwen3")
+    if is_sharded:
+        shard(repo)
+    hub.publish("a/base", checkpoints.tiny("qwen3"))
+    hub.publish("a/lora", adapters.write(repo, base_model_name_or_path="a/base"))
+    for _ in ("fetched", "cached"):
+        assert Checkpoint.open("a/lora").base.name == "a/base"
+    assert hub.weights_downloaded == ["adapter_model.safetensors", "model.safetensors"]
+
+    hub.publish("a/lora", adapters.write(repo, base_model_name_or_path="a/lora"))
+    with pytest.raises(SkdeployError, match="both an adapter and a whole model"):
+        Checkpoint.open("a/lora")
+
+
+def test_an_output_folder_that_is_named_after_the_base_is_not_the_base(hub, tmp_path, monkeypatch):
+    hub.publish("a/base", checkpoints.tiny("qwen3"))
+    final = adapters.write(tmp_path / "out/a/base", base_model_name_or_path="a/base")
+    merged = checkpoints.write(tmp_path / "merged/a/base", "qwen3")
+    for folder in (final, adapters.write(merged / "step-5", base_model_name_or_path="a/base")):
+        assert Checkpoint.open(folder).base.name == "a/base"
+    monkeypatch.chdir(tmp_path / "merged")
+    assert Checkpoint.open("a/base/step-5").base.folder == merged
+
+
 def test_a_built_adapter_gives_pefts_tokens_and_verifies_after_both_branches_move(hub, tmp_path):
     case, repo = adapters.reference()["grown_embedding"], tmp_path / "repo"
     adapters.write(repo / "final", case["name"], base_model_name_or_path="/scratch/base")
