@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from ...export.errors import SkdeployError
 from ...export.speech_usage import SAMPLE_RATE
+from .formats import has_known_format
 
 Samples = NDArray[np.float32]
 
@@ -35,14 +36,6 @@ _SAMPLE_BYTES = {
     **{"PCM_U8": 1, "ULAW": 1, "ALAW": 1, "PCM_16": 2},
     **{"PCM_24": 3, "PCM_32": 4, "FLOAT": 4, "DOUBLE": 8},
 }
-_CONTAINER = re.compile(
-    rb"RIF[FX]|RF64|riff|fLaC|OggS|ID3[\2-\4]|FORM|caff|\.snd|#!AMR|\x1aE\xdf\xa3|....ftyp"
-    rb"|0&\xb2u|wvpk|NIST_1A|G@[\0\x11].{185}G",
-    re.DOTALL,
-)
-_MPEG_FRAME = re.compile(rb"\xff[\xe2\xe3\xf2-\xf5\xfa-\xfd]")
-_AAC_FRAME = re.compile(rb"\xff[\xf0\xf1\xf8\xf9]")
-_AAC_HEADER_BYTES = 7
 _TEXT = re.compile(rb"[\t\n\r -~\x80-\xf4]{16,}")
 
 
@@ -166,18 +159,11 @@ def sniff(pipe: Pipe, name: str) -> Layout | None:
     if layout := wav_layout(pipe):
         return layout
     start = pipe.peek(_SNIFFED_BYTES)
-    if _CONTAINER.match(start) or _is_aac(start) or (_MPEG_FRAME.match(start) and _describe(start)):
+    if has_known_format(start):
         return None
     if _TEXT.fullmatch(start) and b" " in start:
         raise SkdeployError(f"{name} is text, not audio. Pipe in WAV, or 16 kHz 16-bit mono PCM.")
     return Layout()
-
-
-def _is_aac(start: bytes) -> bool:
-    """A sample can look like one frame's header, so the next frame must be in its place too."""
-    size = int.from_bytes(start[3:6]) >> 5 & 0x1FFF
-    is_frame = bool(_AAC_FRAME.match(start)) and size > _AAC_HEADER_BYTES
-    return is_frame and start.startswith(start[:3], size)
 
 
 def wav_layout(pipe: Pipe) -> Layout | None:

@@ -213,6 +213,19 @@ def test_mpeg_audio_that_states_no_length_is_read_to_the_end(options, given):
     assert len(SOUND) <= len(read(given(from_ffmpeg(SOUND, options)))) < len(SOUND) + RATE // 5
 
 
+@pytest.mark.parametrize("rate", [8000, 11_025, 22_050, 24_000, 32_000, 48_000])
+def test_an_mp3_of_any_rate_is_known_in_a_pipe(rate):
+    assert len(read(Dribble(encode(SOUND[:rate], "MP3", rate=rate)))) == RATE
+
+
+def test_raw_pcm_may_start_with_what_looks_like_a_frame_s_header():
+    random = np.random.RandomState(0)
+    for second_byte in [*range(0xE0, 0x100)] * 10:
+        pcm = random.normal(0, 300, 1100).astype("<i2")
+        pcm[0] = (second_byte - 256) << 8 | 0xFF
+        assert np.array_equal(read(io.BytesIO(pcm.tobytes())), pcm / 32768)
+
+
 def test_a_pipe_of_nist_sphere_is_not_taken_for_raw_pcm():
     assert np.array_equal(read(Dribble(encode(SOUND, "NIST"))), SOUND)
 
