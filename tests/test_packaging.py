@@ -22,6 +22,7 @@ from tests.support.bundles import shared_file
 from tests.support.manual import FIRST_RUN, README, ROOT, Terminal, commands
 from tests.support.needs import find_program, need
 from tests.support.servers import client, free_port, new_board
+from tests.support.targets import matrix
 
 __all__ = ["client", "new_board"]
 
@@ -159,8 +160,11 @@ def git_url_of(source, terminal):
     return f"git+{source.as_uri()}"
 
 
-@pytest.mark.parametrize("package", [wheel_of, git_url_of])
-def test_installed_elsewhere_it_runs_serves_and_packs(package, shared, address, tmp_path):
+@pytest.mark.parametrize(
+    ("package", "builds"),
+    matrix([wheel_of, git_url_of], [True], usually=[(wheel_of, False), (git_url_of, False)]),
+)
+def test_installed_elsewhere_it_runs_serves_and_packs(package, builds, shared, address, tmp_path):
     source, folder = clone(tmp_path / "source"), tmp_path / "elsewhere"
     venv.create(folder / ".venv")
     terminal = open_terminal(folder, shared, listen=address)
@@ -171,7 +175,8 @@ def test_installed_elsewhere_it_runs_serves_and_packs(package, shared, address, 
     located = terminal.run("python -c 'import skdeploy.deploy as d; print(d.__file__)'")
     assert Path(located.strip()).is_relative_to(folder)
 
-    shutil.copytree(shared / "bundle", folder / BUNDLE)
+    if not builds:
+        shutil.copytree(shared / "bundle", folder / BUNDLE)
     assert terminal.run(FIRST_COMMAND.split(" && ")[-1]) == (shared / "answer").read_text()
     with serving(terminal):
         served = reply_of(terminal.run(CURL))
