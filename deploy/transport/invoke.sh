@@ -4,6 +4,7 @@
 #
 # The runner opens its stdin by name, which the server's own pipe or socket may not permit, so
 # stdin is passed on through a pipe of ours. That has no name, because Android forbids making one.
+# $note.PID names the runner, and $note says that it has ended. A full tmpfs takes empty files.
 ulimit -c 0 2>/dev/null
 # IREE's waiting thread preempts the worker that wakes it, then spins. Batch threads never preempt.
 chrt -b -p 0 $$ >/dev/null 2>&1
@@ -12,8 +13,9 @@ cd "$folder" || exit
 
 feed() {
     sh -c 'echo $$; exec cat'
-    read -r runner <"$note" || { sleep 1; read -r runner <"$note"; }
-    kill -9 $runner
+    set -- "$note".*
+    [ -e "$1" ] || { sleep 1; set -- "$note".*; }
+    [ -e "$note" ] || kill -9 "${1##*.}"
 }
 
 run() {
@@ -22,7 +24,7 @@ run() {
     "$@" <&3 3<&- &
     runner=$!
     exec </dev/null 3<&-
-    echo $runner >"$note" || kill -9 $runner
+    true >"$note.$runner" || kill -9 $runner
     if [ -n "$sample" ]; then
         # No pause at first, or a short run could end unseen.
         readings=0
@@ -32,12 +34,12 @@ run() {
     fi
     wait $runner
     status=$?
-    echo >"$note"
+    true >"$note"
     kill -9 $feeder 2>/dev/null
     return $status
 }
 
 feed 2>/dev/null | run "$@"
 status=$?
-rm -f "$note"
+rm -f "$note" "$note".*
 exit $status

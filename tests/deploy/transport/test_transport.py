@@ -6,6 +6,7 @@ import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from functools import partialmethod
 from pathlib import Path
 
@@ -128,6 +129,17 @@ def test_a_runner_gets_the_batch_scheduling_policy():
         with Invocation(transport, [sys.executable, "-c", check], folder=folder) as invocation:
             invocation.wait()
         assert Path(folder, "ran").exists()
+
+
+def test_a_runner_starts_and_stops_with_a_full_temporary_folder(new_board):
+    board = new_board("dropbear")
+    with board.mounted("size=4k") as (there, here), open_transport(board.device) as transport:
+        (here / "log").write_bytes(bytes(4096))
+        transport._session = replace(transport.session, scratch_dir=there)
+        with Invocation(transport, ["sleep", "0.2"]) as invocation:
+            invocation.wait()
+        Invocation(transport, ["sleep", "600"]).close()
+        assert [path.name for path in here.iterdir()] == ["log"]
 
 
 def test_a_slow_upload_behind_a_jump_host_is_not_taken_for_silence(new_board, client, monkeypatch):
