@@ -2,9 +2,11 @@
 
 import functools
 import inspect
+import math
 import os
 import reprlib
 from collections import abc
+from numbers import Real
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import IO, Any, Literal, ParamSpec, TypeVar, Union, get_args, get_origin
@@ -19,6 +21,7 @@ _WORDS: dict[object, str] = {
     NoneType: "None",
     str: "a string",
     int: "a whole number",
+    float: "a number",
     bool: "True or False",
     Path: "a path",
     IO: "a stream",
@@ -28,6 +31,8 @@ _WORDS: dict[object, str] = {
     **dict.fromkeys(_LISTS, "a list"),
 }
 _PLURALS = {str: "strings", int: "numbers", str | Path: "strings or paths"}
+_TRUE_WORDS = ("1", "true", "yes", "on")
+_UNLIMITED = 2**31 - 1
 
 
 class ArgumentError(SkdeployError, TypeError):
@@ -48,19 +53,32 @@ def checked(function: abc.Callable[_Parameters, _Result]) -> abc.Callable[_Param
             parameter = signature.parameters[name]
             if parameter.annotation is parameter.empty or parameter.kind == parameter.VAR_KEYWORD:
                 continue
+            if value is None and _takes_none_for_default(parameter):
+                value = parameter.default
             bound.arguments[name] = check_argument(name, value, parameter.annotation)
         return function(*bound.args, **bound.kwargs)
 
     return wrapper
 
 
+def _takes_none_for_default(parameter: inspect.Parameter) -> bool:
+    """Options and lists do. A device, a board or a model that is None is more likely a slip."""
+    if parameter.default is parameter.empty:
+        return False
+    is_option = parameter.kind == parameter.KEYWORD_ONLY or parameter.default == ()
+    return is_option and not any(_fits(None, x) for x in _alternatives(parameter.annotation))
+
+
 def check_argument(name: str, value: object, annotation: object) -> object:
     """Returns the value, with 2.0 as 2 where a whole number is wanted."""
     kinds = _alternatives(annotation)
-    if int in kinds and isinstance(value, float) and value.is_integer():
-        return int(value)
+    if int in kinds and isinstance(value, float) and (value.is_integer() or value == math.inf):
+        return _UNLIMITED if value == math.inf else int(value)
     if any(_fits(value, kind) for kind in kinds):
         return value
+    # A flag may come from the environment. Only text that Python takes for what it says will do.
+    if bool in kinds and isinstance(value, str) and value.lower() in ("", *_TRUE_WORDS):
+        return bool(value)
     wanted = " or ".join(dict.fromkeys(map(_describe, kinds)))
     given = type(value).__name__ if name == "password" else reprlib.repr(value)
     raise ArgumentError(f"{name} must be {wanted}, not {given}.")
@@ -78,6 +96,8 @@ def _fits(value: object, kind: Any) -> bool:
         return value is None or hasattr(value, "__bool__")  # The text "false" would be true.
     if origin is int:
         return hasattr(type(value), "__index__")
+    if origin is float:
+        return isinstance(value, Real) and not math.isnan(value)
     if origin is Path:
         return isinstance(value, os.PathLike)
     if origin is IO:

@@ -46,7 +46,7 @@ class Chat(Closing):
         max_tokens: int | None = DEFAULT_MAX_TOKENS,
         ignore_eos: bool = False,
         threads: int | None = None,
-        prefix_cache_mb: int = DEFAULT_DISK_MB,
+        prefix_cache_mb: float | None = DEFAULT_DISK_MB,
         speculation: bool = True,
         drop_oldest: bool = False,
         **options: Unpack[ReplyOptions],

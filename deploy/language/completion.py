@@ -28,7 +28,7 @@ def stream(
     max_tokens: int | None = DEFAULT_MAX_TOKENS,
     ignore_eos: bool = False,
     threads: int | None = None,
-    prefix_cache_mb: int = DEFAULT_DISK_MB,
+    prefix_cache_mb: float | None = DEFAULT_DISK_MB,
     speculation: bool = True,
     **options: Unpack[ReplyOptions],
 ) -> Reply:
@@ -37,7 +37,7 @@ def stream(
     The device starts at the first token asked for. Without `options`, decoding is greedy.
 
     The system prompt and tools are computed once and kept on the device for later runs, in at
-    most `prefix_cache_mb` of its disk; with 0 they are kept only in memory.
+    most `prefix_cache_mb` of its disk; with 0 or None they are kept only in memory.
     `speculation` changes only the speed.
     """
     prompter, chosen = prompter_of(deployment.bundle), read_options(options)
@@ -76,7 +76,7 @@ def generate(
     max_tokens: int | None = DEFAULT_MAX_TOKENS,
     ignore_eos: bool = False,
     threads: int | None = None,
-    prefix_cache_mb: int = DEFAULT_DISK_MB,
+    prefix_cache_mb: float | None = DEFAULT_DISK_MB,
     speculation: bool = True,
     **options: Unpack[ReplyOptions],
 ) -> Result:

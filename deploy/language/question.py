@@ -1,6 +1,7 @@
 """From a conversation and its options to all that a reply needs."""
 
 import json
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -20,6 +21,7 @@ from .options import Options, rules_for, with_model_defaults
 
 _WORTH_SHARING = 16
 """Fewer tokens than this are computed about as soon as their file is read."""
+_MOST_DISK_MB = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -64,10 +66,11 @@ def prompter_of(bundle: Bundle) -> Prompter:
     return _load_prompter(bundle.folder, bundle.id)
 
 
-def reuse_for(ids: Sequence[int], opening: Sequence[int], prefix_cache_mb: int) -> Reuse:
+def reuse_for(ids: Sequence[int], opening: Sequence[int], prefix_cache_mb: float | None) -> Reuse:
     """Lets a prompt use the caches, and keeps that of its opening (system prompt and tools)."""
     shared = common_length(opening, ids)
-    return Reuse(shared if shared >= _WORTH_SHARING else 0, max(prefix_cache_mb, 0))
+    disk_mb = math.ceil(min(max(prefix_cache_mb or 0, 0), _MOST_DISK_MB))
+    return Reuse(shared if shared >= _WORTH_SHARING else 0, disk_mb)
 
 
 def leading_system(messages: Sequence[Message]) -> list[Message]:

@@ -1,6 +1,7 @@
 """An argument of the wrong type is named, before anything is done."""
 
 import inspect
+import math
 from pathlib import Path
 
 import numpy as np
@@ -85,3 +86,16 @@ def test_a_chat_reads_its_turns_and_its_history_alike(deployment):
         chat.messages.append("Hello")
         with pytest.raises(SkdeployError, match="Message 5 is not valid"):
             chat.send("2")
+
+
+def test_what_earlier_releases_took_is_taken(deployment):
+    expected = generate(deployment, "2").text
+    taken = [{"max_tokens": math.inf}, {"tools": None}, {"raw": ""}, {"speculation": "1"}]
+    for options in [*taken, *({"prefix_cache_mb": x} for x in (None, 0.5, math.inf))]:
+        assert generate(deployment, "2", **options).text == expected
+    with connect(deployment.bundle, kind=None, progress=None) as other:
+        assert generate(other, "2").text == expected
+    with pytest.raises(SkdeployError, match=r"1 to .* steps"):  # It has got past the prompts.
+        deploy.verify(deployment, None, steps=0)
+    with pytest.raises(SkdeployError, match="device must be a string"):
+        connect(deployment.bundle, None)
