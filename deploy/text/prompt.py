@@ -14,7 +14,7 @@ from .growing import GrowingText
 from .messages import with_tool_prompt
 from .template import ChatTemplate, Message
 from .tokenizer import Tokenizer
-from .tools import Tool, tool_names
+from .tools import Tool, refuse_non_json, tool_names
 
 # Openings that merge with the template's last token in different ways.
 _PROBES = ("a", " 1", "\n?")
@@ -79,9 +79,13 @@ class Prompter:
             messages = [
                 {**x, "role": "system"} if x["role"] == "developer" else x for x in messages
             ]
-        if tools and self.ignores(tools) and not _names_all(messages, tools):
-            messages, tools = with_tool_prompt(messages, tools), ()
-        return self.template.render(messages, tools, arguments)
+        try:
+            if tools and self.ignores(tools) and not _names_all(messages, tools):
+                return self.template.render(with_tool_prompt(messages, tools), (), arguments)
+            return self.template.render(messages, tools, arguments)
+        except (SkdeployError, TypeError, ValueError, RecursionError):
+            refuse_non_json(tools)
+            raise
 
     def ignores(self, tools: Sequence[Tool]) -> bool:
         if self._ignores_tools is None:

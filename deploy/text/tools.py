@@ -59,6 +59,15 @@ def check_tools(tools: Sequence[object], *, source: str = "the tool list") -> li
     return wrapped
 
 
+def refuse_non_json(tools: Sequence[Tool]) -> None:
+    """Explains a failed prompt. Until then a tool may hold anything, such as its own function."""
+    for name, tool in zip(tool_names(tools), tools, strict=True):
+        try:
+            json.dumps(tool)
+        except (TypeError, ValueError, RecursionError) as error:
+            raise SkdeployError(f"Tool {name} holds a value that JSON cannot: {error}.") from error
+
+
 def tool_names(tools: Sequence[Tool]) -> list[str]:
     return [tool["function"]["name"] for tool in tools]
 
@@ -82,8 +91,4 @@ def _check(tool: object, where: str) -> Tool:
             f"{where} ({name}): `parameters` must be a JSON schema like "
             '{"type": "object", "properties": {"room": {"type": "string"}}}.'
         )
-    try:
-        json.dumps(tool, default=dict)
-    except (TypeError, ValueError, RecursionError) as error:
-        raise SkdeployError(f"{where} ({name}) holds a value that JSON cannot: {error}.") from error
     return tool

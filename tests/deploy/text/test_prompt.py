@@ -224,3 +224,13 @@ def test_only_a_whole_word_of_the_system_prompt_names_a_tool(tmp_path):
 
 def test_smollm2_splits_off_digits_as_it_did_in_training(load):
     assert load("smollm2").ids("Total:  42", raw=True) == [17647, 42, 256, 36, 34]
+
+
+def test_a_tool_may_hold_what_no_prompt_shows(load):
+    tools, turn = check_tools(TOOLS), [{"role": "user", "content": "Hi"}]
+    beside = [{**tool, "run": print} for tool in tools]
+    within = [{**tool, "function": {**tool["function"], "run": print}} for tool in tools]
+    assert load("smollm2").render(turn, check_tools(beside)) == load("smollm2").render(turn, tools)
+    for name in ("smollm2", "qwen2"):
+        with pytest.raises(SkdeployError, match="holds a value that JSON cannot"):
+            load(name).render(turn, check_tools(within))
