@@ -96,8 +96,9 @@ def parse_facts(output: str) -> Facts:
     cores = _allowed_cores(sections["allowed"], sections["cpuinfo"])
     libraries = sections[f"libraries {arch}"]
     glibc = _glibc_version(libraries)
-    other_libc = "musl" if "ld-musl" in sections["musl"] else "unknown"
-    other_libc = "android" if sections["android"] else other_libc
+    # A Linux that runs on an Android's kernel may also see its /system.
+    other_libc = "android" if sections["android"] else "unknown"
+    other_libc = "musl" if "ld-musl" in sections["musl"] else other_libc
     level = re.match(r"level (\d{1,9})\b", sections["android"])
     return Facts(
         model=_shown(sections["android"].partition("\n")[2] or sections["model"]),

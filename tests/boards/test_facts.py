@@ -247,3 +247,9 @@ def test_constructed_vulkan_drivers(devices, expected):
 )
 def test_gpu_recommendation(name, profile):
     assert recommend_gpu_profile(mali(name=name)) == profile
+
+
+def test_a_linux_that_sees_an_androids_system_keeps_its_own_c_library():
+    output = output_of("pi4").replace("@skdeploy end", "@skdeploy android\nlevel 30\n@skdeploy end")
+    assert parse_facts(output).libc == "musl"
+    assert parse_facts(output.replace("ld-musl", "")).libc == "android"
