@@ -120,6 +120,11 @@ class AdbTransport(Transport):
         self._cause = ""
         self._processes: list[AdbProcess] = []
         self._starting = threading.Lock()
+        # adb's server still lists a device that has frozen, and there are no heartbeats yet.
+        deadline = threading.Timer(
+            SILENCE_SECONDS, self.cut, [f"it has been silent for {SILENCE_SECONDS} s"]
+        )
+        deadline.start()
         try:
             self.session  # noqa: B018 (starts the guard, which answers our heartbeats)
         except BaseException:
@@ -127,6 +132,8 @@ class AdbTransport(Transport):
             for process in self._processes:
                 process.close()
             raise
+        finally:
+            deadline.cancel()
         assert self._guard
         self._guard = guard = _Guard(self._guard, self)
         self._batches = Batches(guard, self.lost)

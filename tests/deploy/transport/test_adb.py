@@ -77,6 +77,12 @@ def test_a_silent_device_is_given_up(android, monkeypatch):
         transport.write("large", bytes(30_000_000))
 
 
+def test_a_device_that_is_silent_from_the_start_is_given_up(android, monkeypatch):
+    monkeypatch.setattr(adb, "SILENCE_SECONDS", 3)
+    with android.frozen(), pytest.raises(LinkError, match="silent for 3 s"):
+        open_transport("adb")
+
+
 def test_a_device_must_be_named_among_several_and_stays_the_one_chosen(android):
     with open_transport("adb") as transport:
         android.connect("localhost:7000")
