@@ -39,9 +39,10 @@ def open_transport(
         if profile is None:
             raise SkdeployError("The emulator needs a profile. Build a bundle, or give --board.")
         return EmulatorTransport(profile)
-    if is_adb(device):
-        return AdbTransport(device)
     # paramiko takes a tenth of a second to import, which a local run should not pay.
     from .ssh import SshTransport
+    from .ssh_config import is_alias
 
+    if is_adb(device) and not is_alias(device):
+        return AdbTransport(device)
     return SshTransport(device, accept_host_key=accept_host_key, password=password)

@@ -58,12 +58,30 @@ class _Config(paramiko.SSHConfig):
 
 def resolve_route(device: str) -> list[Host]:
     """The servers to log in to, each through the one before it. The last is the device."""
-    path = Path.home() / ".ssh" / "config"
+    path = _config_file()
     try:
-        lines = _plain_lines(path, path.parent, 0) if path.is_file() else []
-        return _route(device, "\n".join(lines), 0)
+        return _route(device, _config_text(path), 0)
     except (OSError, ValueError, paramiko.SSHException) as error:
         raise SkdeployError(f"Could not use {path} for {device}: {error}") from error
+
+
+def is_alias(device: str) -> bool:
+    """Whether a `Host` line has this very name. A file that cannot be read has none."""
+    try:
+        lines = _config_text(_config_file()).split("\n")
+        names = {x for line in lines if line.startswith("host ") for x in shlex.split(line)[1:]}
+    except (OSError, ValueError):
+        return False
+    parts = _DEVICE.fullmatch(device)
+    return parts is not None and parts["host"] in names
+
+
+def _config_file() -> Path:
+    return Path.home() / ".ssh" / "config"
+
+
+def _config_text(path: Path) -> str:
+    return "\n".join(_plain_lines(path, path.parent, 0)) if path.is_file() else ""
 
 
 def _plain_lines(path: Path, folder: Path, depth: int, block: str = "Host *") -> list[str]:
@@ -108,7 +126,7 @@ def _route(device: str, config: str, depth: int) -> list[Host]:
     if not parts or not 0 < int(parts["port"] or 22) < 65536:
         raise SkdeployError(
             f"{device!r} is not a device. Give [user@]host[:port] (an IPv6 address in brackets), "
-            "an alias from ~/.ssh/config, `local` or `emulator`."
+            "an alias from ~/.ssh/config, `adb`, `local` or `emulator`."
         )
     alias = parts["bracketed"] or parts["host"]
     # The first value wins, so the device's own user and port go before the file.

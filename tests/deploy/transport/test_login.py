@@ -229,3 +229,15 @@ def test_a_port_that_says_nothing(board, client):
     with Proxy(board) as proxy, pytest.raises(LinkError, match="while logging in"):
         proxy.fail_after(down=0, silent=True)
         home_of(proxy.device)
+
+
+def test_an_alias_named_adb_is_still_reached_over_ssh(board, client, monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))  # No adb can start.
+    client.configure("Host ad*\n User nobody")
+    with pytest.raises(SkdeployError, match="needs the program adb"):
+        open_transport("adb")
+    alias = f"HostName 127.0.0.1\nPort {board.port}\nUser {USER}\nIdentityFile {board.key}"
+    client.configure(f"Match host other\nUser nobody\nHost box adb\n{alias}\n{ACCEPT}")
+    assert home_of("adb") == home_of(f"adb:{board.port}") == board.home
+    with pytest.raises(SkdeployError, match="needs the program adb"):
+        open_transport("adb:R58M123")
