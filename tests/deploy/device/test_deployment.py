@@ -42,14 +42,14 @@ def threads_of(deployment):
 
 
 def test_a_started_runner_waits_until_it_is_used_or_closed(old):
-    with connect(old) as deployment:
+    with connect(old, check=False) as deployment:  # A first check leaves the runtime running.
         with deployment.start(*WAITING):
             wait_until(lambda: threads_of(deployment), "the runner has started")
         assert not threads_of(deployment)
         with deployment.start(*WAITING) as invocation:
             invocation.send(Request([1, 5], 3, ignore_stops=True).encode().ljust(64, b"\0"))
             assert [trace.key for trace in invocation.traces()] == ["token"] * 3
-        assert not list(Path(deployment.scratch_dir).glob("stdin*"))
+        assert not list(Path(deployment.scratch_dir).glob("runner.*"))
 
 
 def test_traces_are_parsed_among_other_messages_and_memory_is_the_programs():
