@@ -82,7 +82,8 @@ def install_service(
         progress(f"Installing the server for {name} on {device}", 0, 0)
         # A process that has this connection's environment ends with the connection.
         start = f'(cd / && env -i PATH="$PATH:/sbin:/usr/sbin" sh -c {quote(init.start)})'
-        _run_as_root(store, [*steps, "sync", "umask 022", start], files)
+        steps += ["if type sync >/dev/null 2>&1; then sync; fi", "umask 022", start]
+        _run_as_root(store, steps, files)
         found = _status(store, tries=_START_SECONDS)
         if not (found and found.answers):
             raise SkdeployError(

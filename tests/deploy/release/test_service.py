@@ -78,6 +78,7 @@ def test_busybox_init_starts_it_unprivileged_restarts_it_and_stops_it(system, ol
     push(old, system.board.device, remote_dir=AWKWARD)
     assert server_status() is None
     Path("key").write_text("sk-secret")
+    (system.board.folder / "bin/sync").unlink()  # A board may have none.
     skdeploy("serve", *flags, "--install", f"--listen=127.0.0.1:{port}", "--api-key-file=key")
     assert answers(port, "sk-secret") and not answers(port, "wrong")
     assert system.user_of_server() == NOBODY
