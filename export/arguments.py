@@ -76,6 +76,11 @@ def check_argument(name: str, value: object, annotation: object) -> object:
         return _UNLIMITED if value == math.inf else int(value)
     if any(_fits(value, kind) for kind in kinds):
         return value
+    # Released versions took these two, though no annotation said so.
+    if name == "password" and isinstance(value, bytes):
+        return value
+    if name == "remote_dir" and isinstance(value, os.PathLike):
+        return os.fspath(value)
     # A flag may come from the environment. Only text that Python takes for what it says will do.
     if bool in kinds and isinstance(value, str) and value.lower() in ("", *_TRUE_WORDS):
         return bool(value)

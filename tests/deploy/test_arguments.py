@@ -93,7 +93,9 @@ def test_what_earlier_releases_took_is_taken(deployment):
     taken = [{"max_tokens": math.inf}, {"tools": None}, {"raw": ""}, {"speculation": "1"}]
     for options in [*taken, *({"prefix_cache_mb": x} for x in (None, 0.5, math.inf))]:
         assert generate(deployment, "2", **options).text == expected
-    with connect(deployment.bundle, kind=None, progress=None) as other:
+    with connect(deployment.bundle, kind=None, progress=None, password=b"") as other:
+        assert generate(other, "2").text == expected
+    with connect(deployment.bundle, remote_dir=Path("models")) as other:
         assert generate(other, "2").text == expected
     with pytest.raises(SkdeployError, match=r"1 to .* steps"):  # It has got past the prompts.
         deploy.verify(deployment, None, steps=0)
