@@ -7,6 +7,8 @@ next integer, which moves more in the next layer, and after a few layers two goo
 all the noise of rounding. One kernel, on inputs that lie clear of every tie, has one right answer.
 """
 
+from bisect import bisect_left
+from functools import partial
 from itertools import accumulate
 
 import numpy as np
@@ -14,7 +16,7 @@ import numpy as np
 from ..export import primitives as p
 from ..export.evaluation import evaluate
 from ..export.graph import Composite, Graph, trace
-from ..export.shapes import Array, Dim, DType, Extent, TensorType
+from ..export.shapes import Array, Dim, DType, Extent, TensorType, named_dims, resolve
 from ..export.stored import with_stored_values
 from ..export.tensor import Node, weight
 from .host import DeviceTensor, allocate
@@ -31,6 +33,7 @@ _WIDEST = 1 << 14
 _TIE_MARGIN = 2e-4
 """In steps. A few roundings of f32 move a code of 127 by a quarter of this."""
 _MOST_DRAWS = 1000
+_LARGEST_DIM = 1 << 20
 
 
 def probe_cases(module: Module) -> list[tuple[Graph, list[Array]]]:
@@ -65,7 +68,9 @@ def add_probe(module: Module) -> None:
                 _as_type(stored(f"{number}.{at}", values), x.type)
                 for at, (x, values) in enumerate(zip(piece.inputs, inputs, strict=True))
             ]
-            [y] = module.call(module.prepare(piece), arguments)
+            dims = _dims_behind(piece.outputs[0].shape[0])
+            known = {dim: as_value(value) for dim, value in dims.items()}
+            [y] = module.call(module.prepare(piece), arguments, known)
             actual = actual.with_rows(end - sizes[number], y.reshape([sizes[number]]))
         answers = {"expected": np.concatenate(expected), "sizes": np.array(sizes, np.int32)}
         return [actual, *(stored(name, values) for name, values in answers.items())]
@@ -77,10 +82,28 @@ def _count(extent: Extent) -> int:
     return _ROWS if isinstance(extent, Dim) else extent
 
 
+def _dims_behind(rows: Extent) -> dict[Dim, int]:
+    """Returns values that give `_ROWS` rows, such as the samples for that many frames, or none.
+
+    A kernel may size its buffers from these, and not from the rows.
+    """
+    zeros = dict.fromkeys(named_dims(rows), 0)
+
+    def rows_at(dim: Dim, value: int) -> int:
+        return resolve(rows, zeros | {dim: value})
+
+    for dim in zeros:
+        value = bisect_left(range(_LARGEST_DIM), _ROWS, key=partial(rows_at, dim))
+        if rows_at(dim, value) == _ROWS:
+            return zeros | {dim: value}
+    return {}
+
+
 def _is_small(piece: Graph) -> bool:
     """Whether its inputs are a few rows each. An encoder of fixed length takes too many."""
     rows = piece.outputs[0].shape[0]
-    return _count(rows) <= _ROWS and all(
+    are_few = bool(_dims_behind(rows)) if isinstance(rows, Dim) else rows <= _ROWS
+    return are_few and all(
         x.dtype == DType.F32 and x.shape[:-1] == (rows,) and _count(x.shape[-1]) <= _WIDEST
         for x in (*piece.inputs, *piece.outputs)
     )

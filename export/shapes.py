@@ -227,6 +227,18 @@ def resolve(extent: Extent, known: Mapping[Dim, int]) -> int:
     return total
 
 
+def named_dims(extent: Extent) -> list[Dim]:
+    """Returns the plain Dims that `extent` is computed from."""
+    found: list[Dim] = []
+    for atom, _ in extent.terms if isinstance(extent, Dim) else ():
+        if isinstance(atom, str):
+            found.append(Dim(atom))
+        else:
+            parts = atom.factors if isinstance(atom, Product) else (atom.dividend,)
+            found += (dim for part in parts for dim in named_dims(part))
+    return found
+
+
 def unbound_dim(name: str) -> TraceError:
     return TraceError(f"No input has an axis of extent Dim({name!r}), so its value is unknown.")
 

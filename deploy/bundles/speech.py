@@ -46,7 +46,7 @@ def assemble(checkpoint: Checkpoint, recipe: Recipe, folder: Path, progress: Pro
         progress=progress,
     )
     progress("Computing the self test's answers", 0, 0)
-    _write_answers(model, plan, folder)
+    _write_answers(model, plan, recipe, folder)
     details = Details(usage=model.usage, state_widths=tuple(state_widths(model)))
     tables = write_text_tables(folder, {"speech": speech_settings(model.usage, model.vocab_size)})
     return Contents(
@@ -58,13 +58,13 @@ def assemble(checkpoint: Checkpoint, recipe: Recipe, folder: Path, progress: Pro
     )
 
 
-def _write_answers(model: SpeechModel, plan: WeightPlan, folder: Path) -> None:
+def _write_answers(model: SpeechModel, plan: WeightPlan, recipe: Recipe, folder: Path) -> None:
     usage = model.usage
     samples = vowels(min(_TEST_SAMPLES, usage.max_samples))
     prompt = [min(usage.languages.values()) if x is None else x for x in usage.prompt]
     forced = np.random.RandomState(0).randint(model.vocab_size // 2, size=_TEST_TOKENS).tolist()
     graph = forward_graph(model, [*prompt, *forced], len(prompt) - 1)
-    answer = known_answer(graph, plan, samples, adjust=centred)
+    answer = known_answer(graph, plan, samples, recipe=recipe, adjust=centred)
     np.savez(
         folder / ANSWERS,
         samples=samples,

@@ -12,7 +12,7 @@ from skdeploy.boards.profile import load_profile
 from skdeploy.boards.runner import portable_runner
 from skdeploy.deploy import connect
 from skdeploy.deploy.bundles.bundle import MODULE
-from skdeploy.deploy.bundles.known import relative_error
+from skdeploy.deploy.bundles.known import ANSWERS, relative_error
 from skdeploy.deploy.device.selftest import PROBE_TOLERANCE, SelfTestError
 from skdeploy.export import TensorType, ops, trace, weight
 from skdeploy.export.checkpoint import Checkpoint
@@ -74,3 +74,14 @@ def test_a_kernel_with_a_small_fault_is_caught(tmp_path, fault):
         built = compile_module(module, profile, tmp_path)
     actual, expected, _ = run_module(built.module, "probe", [])
     assert 2 * PROBE_TOLERANCE < relative_error(expected, actual) < 0.03
+
+
+def test_a_speech_model_s_tolerance_follows_its_own_kernels():
+    """AVX2 rounds activations to 16 bits, which leaves almost no noise to allow for.
+
+    Like a Raspberry Pi 5's, its kernels also size their buffers from the count of samples.
+    """
+    bundle = tiny_bundle("moonshine_streaming", "x86-64", "q8")
+    with np.load(bundle.folder / ANSWERS) as answers:
+        assert answers["tolerance"] == 0.02
+    connect(bundle, "emulator").close()
