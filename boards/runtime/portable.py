@@ -10,7 +10,7 @@ from ...export.errors import SkdeployError
 from ...export.progress import Progress, silent
 from . import bionic
 from .store import cached_program
-from .zig import COLD_FOLDERS, OBJECT_FLAGS, SOURCE_FOLDER, compile_objects, run_zig
+from .zig import COLD_SOURCES, OBJECT_FLAGS, SOURCE_FOLDER, compile_objects, run_zig
 
 Libc = Literal["glibc", "musl", "android"]
 
@@ -61,7 +61,7 @@ def zig_flags(arch: str, libc: Libc | None = None) -> list[str]:
 
 def cache_key(arch: str, libc: Libc | None) -> str:
     """Names what is built for this target from the sources as they are now."""
-    settings = (zig_flags(arch, libc), OBJECT_FLAGS, COLD_FOLDERS)
+    settings = (zig_flags(arch, libc), OBJECT_FLAGS, COLD_SOURCES)
     digest = hashlib.sha256(repr(settings).encode())
     for source in sorted(SOURCE_FOLDER.rglob("*.[ch]")):
         digest.update(source.read_bytes())

@@ -9,7 +9,11 @@ from ...export.errors import SkdeployError
 
 SOURCE_FOLDER = Path(__file__).parent
 OBJECT_FLAGS = ("-I.", "-fPIC", "-fvisibility=hidden", "-ffunction-sections", "-fdata-sections")
-COLD_FOLDERS = ("program", "hal/vulkan", "text/template", "text/calls")
+COLD_SOURCES = (
+    *("program", "hal/vulkan", "text/template", "text/calls"),
+    *("engine/bundle_files.c", "engine/model.c", "engine/options.c", "engine/question.c"),
+    *("speech/formats.c", "speech/usage.c", "vm/container.c", "vm/module.c", "vm/parameters.c"),
+)
 """These take little of a token's time, and are compiled for size."""
 
 
@@ -21,7 +25,7 @@ def compile_objects(flags: Sequence[str], sources: Iterable[str | Path], stem: P
     """
     groups: dict[str, list[Path]] = {}
     for source in map(Path, sources):
-        is_cold = any(map(source.is_relative_to, COLD_FOLDERS))
+        is_cold = any(map(source.is_relative_to, COLD_SOURCES))
         groups.setdefault("-Os" if is_cold else "-O2", []).append(source)
     common = [flag for flag in flags if flag not in ("-static", "-dynamic")]
     objects = {level: Path(f"{stem.absolute()}{level}.o") for level in groups}

@@ -133,7 +133,7 @@ def test_odd_requests_are_answered_and_leave_it_right(family, tmp_path):
             samples = speech_checkpoints.babble(case["samples"])
         else:
             case, samples = vars(checkpoints.reference(family)[2]), ()
-        link.send(start(EDGES[-1], 1, case["prompt_ids"], samples=samples, max_tokens=8))
+        link.send(start(EDGES[-2], 1, case["prompt_ids"], samples=samples, max_tokens=8))
         assert link.until_end(1)[0] == case["token_ids"][:8]
         assert link.end() == ""
     assert END in endings and len(endings) > 5

@@ -39,7 +39,7 @@ def test_a_cut_link_leaves_no_runner_where_the_scratch_folder_is_noexec(busybox,
             assert list(busybox.home.glob(".skdeploy-runner-*"))
             proxy.fail_after(up=0)
 
-    monkeypatch.setattr("skdeploy.deploy.checks.diagnosis.gather_facts", scratch_is_noexec)
+    monkeypatch.setattr("skdeploy.deploy.device.runners.gather_facts", scratch_is_noexec)
     monkeypatch.setattr(
         "skdeploy.deploy.checks.diagnosis._probe", lambda link, *_: link.run("true")
     )

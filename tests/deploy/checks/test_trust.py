@@ -133,7 +133,7 @@ def test_a_short_run_gets_a_wider_margin(steps, kl, passed):
 def test_verify_takes_prompts_and_needs_the_right_checkpoint(tmp_path):
     moved = copy_of(tiny_bundle(), tmp_path / "bundle", source=str(tmp_path / "gone"))
     with connect(moved, check=False) as deployment:
-        with pytest.raises(SkdeployError, match="give --model"):
+        with pytest.raises(SkdeployError, match="name it with --model"):
             verify(deployment)
         with pytest.raises(SkdeployError, match="not the checkpoint"):
             verify(deployment, model=checkpoints.tiny("qwen2"))

@@ -79,7 +79,7 @@ def test_the_link_cut_in_the_middle_of_a_reply(board, old):
     tokens = []
     with Proxy(board) as proxy, connect(old, proxy.device) as deployment:
         scratch = Path(deployment.scratch_dir)
-        proxy.fail_after(down=6000)
+        proxy.fail_after(down=40_000)  # Half of the reply, and more than one SSH packet can hold.
         with pytest.raises(LinkError, match="Lost the link"):
             tokens.extend(run_request(deployment, LONG))
         board.wait_until_idle()
