@@ -107,6 +107,8 @@ def _reporting_bar(repo: str, progress: Progress) -> type[tqdm]:
     """The Hub client reports only through a tqdm class, so this one forwards and draws nothing."""
 
     class Bar(tqdm):
+        monitor_interval = 0  # Or else each such class starts a thread that never ends.
+
         def __init__(self, *args: Any, **options: Any) -> None:
             options |= {"file": io.StringIO(), "disable": False}
             super().__init__(*args, **options)  # type: ignore[no-untyped-call]

@@ -1,6 +1,7 @@
 """Revisions, subfolders and early refusals, with the Hub's own client and a hub on loopback."""
 
 import json
+import threading
 
 import pytest
 
@@ -36,6 +37,13 @@ def hub(tmp_path, monkeypatch):
 def test_models_that_the_hub_refuses(hub, repo, message):
     with pytest.raises(SkdeployError, match=f"{message}.*HF_TOKEN"):
         Checkpoint.open(repo)
+
+
+def test_a_download_leaves_no_monitoring_thread(hub):
+    hub.publish("owner/model", checkpoints.tiny())
+    before = set(threading.enumerate())
+    Checkpoint.open("owner/model")
+    assert not [x for x in set(threading.enumerate()) - before if "tqdm" in type(x).__module__]
 
 
 def test_a_revision_is_a_branch_or_a_commit(hub):

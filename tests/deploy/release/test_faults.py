@@ -345,5 +345,8 @@ def test_200_requests_in_a_row_leave_nothing(board, old):
         wait_until(
             lambda: len(board.processes()) == 5, "the guard, the runtime and their shells are left"
         )
-        assert holdings() == before
+        *files, descriptors, threads = holdings()
+        assert tuple(files) == before[:2]
+        # What earlier tests left in this process may end meanwhile.
+        assert descriptors <= before[2] and threads <= before[3]
         assert growth < 40_000
