@@ -92,4 +92,13 @@ def host_arch() -> Arch:
 
 
 def host_features() -> tuple[str, ...]:
-    return features_of(host_arch(), cpuinfo_words(Path("/proc/cpuinfo").read_text()))
+    return features_of(host_arch(), _host_words())
+
+
+def host_is_zen5() -> bool:
+    # Only AMD has the first, and only since Zen 5 the second.
+    return {"sse4a", "avx512_vp2intersect"} <= _host_words()
+
+
+def _host_words() -> set[str]:
+    return cpuinfo_words(Path("/proc/cpuinfo").read_text())

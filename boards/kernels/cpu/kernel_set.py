@@ -3,7 +3,6 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from ....export.formats import BLOCK
 from ....export.language import AttentionSpec, HeadNorm
@@ -12,7 +11,7 @@ from ....export.quantize import WeightPlan
 from ....export.recurrent import DeltaSpec, RecurrentSpec
 from ....export.shapes import DType, Extent, TensorType
 from ....export.tensor import Tensor
-from ...features import cpuinfo_words
+from ...features import host_is_zen5
 from ...profile import HOST, Profile
 from ..interface import (
     PREFILL_CHUNK,
@@ -56,16 +55,11 @@ _STACK_BYTES = 28 << 10  # IREE allows a kernel 32 KiB.
 
 def cpu_kernels(profile: Profile, plan: WeightPlan) -> KernelSet | None:
     """The kernels for a board's CPU, or None if it has none of their instruction sets."""
-    cpu = ZEN5 if profile.cpu == HOST and _host_is_zen5() else profile.cpu
+    cpu = ZEN5 if profile.cpu == HOST and host_is_zen5() else profile.cpu
     isa = instruction_set(profile.arch, profile.cpu_features, cpu)
     cores = os.cpu_count() if profile.cpu == HOST else None
     threads = profile.threads or min(cores or _MOST_THREADS, _MOST_THREADS)
     return CpuKernels(isa, plan, threads) if isa else None
-
-
-def _host_is_zen5() -> bool:
-    # Only AMD has the first, and only since Zen 5 the second.
-    return {"sse4a", "avx512_vp2intersect"} <= cpuinfo_words(Path("/proc/cpuinfo").read_text())
 
 
 def _row(x: Tensor, norm: Norm | None) -> tuple[Row, dict[str, Tensor | None]]:
